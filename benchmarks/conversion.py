@@ -21,7 +21,7 @@ import ml_dtypes
 import numpy as np
 
 from q7x2.io.gguf_split import plan_shards, save_gguf
-from q7x2.io.gguf_writer import TensorInfo
+from q7x2.io.streaming import TensorInfo
 from q7x2.quants.recipes import get_recipe
 
 WIDTH = 1024

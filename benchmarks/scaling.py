@@ -15,7 +15,7 @@ import numpy as np
 
 import q7x2
 from q7x2.io.gguf_split import plan_shards, save_gguf
-from q7x2.io.gguf_writer import TensorInfo
+from q7x2.io.streaming import TensorInfo
 
 
 def write(path, tokens=1000, tensors=1):

@@ -12,7 +12,7 @@ import numpy as np
 
 from q7x2.io.formats import byte_count
 from q7x2.io.gguf_split import plan_shards, save_gguf
-from q7x2.io.gguf_writer import TensorInfo
+from q7x2.io.streaming import TensorInfo
 from q7x2.models.families import family_of_config
 from q7x2.models.settings import Settings
 from q7x2.models.slots import model_slots

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from q7x2.errors import SourceError
-from q7x2.io.atomic import StrPath
+from q7x2.io.paths import StrPath
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CHAT_START = re.compile(r'\s*(\[\s*)?\{\s*"(messages|conversations|role)"\s*:')

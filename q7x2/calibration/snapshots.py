@@ -6,7 +6,8 @@ from pathlib import Path
 
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.errors import OutputError
-from q7x2.io.atomic import StrPath, check_target
+from q7x2.io.atomic import check_target
+from q7x2.io.paths import StrPath
 
 
 class Snapshots:

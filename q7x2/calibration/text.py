@@ -10,7 +10,7 @@ import numpy as np
 from q7x2.arguments import checked_count
 from q7x2.calibration.records import holds_records, read_records
 from q7x2.errors import ArgumentError, Error, SourceError
-from q7x2.io.atomic import StrPath
+from q7x2.io.paths import StrPath
 from q7x2.io.text import read_text
 from q7x2.io.tokenizer import Tokenizer
 

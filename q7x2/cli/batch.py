@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from q7x2.cli import common
-from q7x2.io.text import expand_home
+from q7x2.io.paths import expand_home
 
 if TYPE_CHECKING:
     from q7x2.conversion.batch import Outcome

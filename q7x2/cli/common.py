@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import q7x2
-from q7x2.io.text import printable
+from q7x2.io.terminal import printable
 
 if TYPE_CHECKING:
     from q7x2.models.weights import Model

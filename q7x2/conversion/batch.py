@@ -111,9 +111,8 @@ class Batch:
         try:
             ledger.produce(job.path, inputs, make, overwrite=self._overwrite)
         except Error as error:
-            self._failed_imatrices[job] = type(error)(
-                str(error)
-            )  # a traceback would hold the model
+            # A copy, because a traceback would hold the model.
+            self._failed_imatrices[job] = type(error)(str(error))
             raise
         return job.path
 

@@ -20,9 +20,8 @@ from q7x2.calibration.text import text_chunks
 from q7x2.conversion.ledger import stamp
 from q7x2.conversion.workspace import Workspace, open_workspace
 from q7x2.errors import ArgumentError
-from q7x2.io.atomic import StrPath
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.progress import progress_bar
-from q7x2.io.text import expand_home
 from q7x2.models.bindings import Bindings, bind
 from q7x2.models.checkpoint import Checkpoint, load_tokenizer
 from q7x2.models.loading import assemble, load

@@ -9,6 +9,7 @@ from typing import Any
 from q7x2.conversion.general import general_keys
 from q7x2.errors import SourceError, UnsupportedError
 from q7x2.io import tokenizer
+from q7x2.io.imatrix_file import is_imatrix
 from q7x2.io.stored import Container
 from q7x2.models.bindings import Bindings, bind
 from q7x2.models.checkpoint import Checkpoint
@@ -40,7 +41,7 @@ def read_contents(checkpoint: Checkpoint) -> Contents:
     """A GGUF as it is, whatever its architecture; a folder through its family's table."""
     container = checkpoint._container
     if container.folder is None:
-        if container.metadata.get("general.type") == "imatrix" or not container.tensors:
+        if is_imatrix(container.metadata) or not container.tensors:
             raise SourceError(f"{checkpoint._origin} holds no weights. Give a model as the source.")
         metadata, tensors = dict(container.typed_metadata), dict(checkpoint._tensors)
         return Contents(metadata, container.metadata, tensors, container.files, is_folder=False)

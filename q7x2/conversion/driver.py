@@ -19,8 +19,8 @@ from q7x2.conversion.mixing import Mix, file_type
 from q7x2.conversion.output import Conversion, plan_files, summarize, write_files
 from q7x2.conversion.plans import check_plan_target, write_plan
 from q7x2.errors import ArgumentError
-from q7x2.io.atomic import StrPath, check_target
-from q7x2.io.text import expand_home
+from q7x2.io.atomic import check_target
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.models.checkpoint import Source, open_checkpoint
 
 TensorTypes = Mapping[str, str] | Iterable[str | tuple[str, str]]

@@ -16,9 +16,9 @@ from q7x2.conversion.driver import type_patterns
 from q7x2.conversion.mixing import byte_budget
 from q7x2.conversion.sizes import parse_size
 from q7x2.errors import ArgumentError, Error, SourceError
-from q7x2.io.atomic import StrPath
 from q7x2.io.hub import HubId
-from q7x2.io.text import expand_home, read_text
+from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.text import read_text
 from q7x2.quants.recipes import choose_formats, fallback, get_recipe
 
 _CONVERT_KEYS = (

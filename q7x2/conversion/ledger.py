@@ -18,7 +18,8 @@ from filelock import FileLock
 from q7x2.errors import OutputError, SourceError
 from q7x2.io.atomic import atomic_write, check_target
 from q7x2.io.gguf_layout import SHARD_NAME
-from q7x2.io.text import read_json, unreadable
+from q7x2.io.paths import unreadable
+from q7x2.io.text import read_json
 
 Record = dict[str, Any]
 _VERSION = 1

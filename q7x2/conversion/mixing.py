@@ -16,11 +16,19 @@ from q7x2.conversion.output import exact_size
 from q7x2.conversion.plans import checked_format, matrices, read_plan
 from q7x2.conversion.sizes import parse_size
 from q7x2.errors import ArgumentError
-from q7x2.io.atomic import StrPath
 from q7x2.io.formats import byte_count
 from q7x2.io.gguf_layout import alignment_of, padded
+from q7x2.io.paths import StrPath
 from q7x2.models.tensor import Tensor
-from q7x2.quants.recipes import RECIPES, Choice, Recipe, choose_formats, get_recipe, needs_imatrix
+from q7x2.quants.recipes import (
+    RECIPES,
+    Choice,
+    Recipe,
+    choose_formats,
+    get_recipe,
+    name_pattern,
+    needs_imatrix,
+)
 
 DEFAULT_RECIPE = "Q4_K_M"
 _BITS = re.compile(r"\s*(\d{1,2}(?:\.\d{1,9})?)\s*bpw\s*", re.ASCII | re.IGNORECASE)
@@ -104,10 +112,7 @@ class Mix:
     def _pins(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         head = r"^output\." if "output.weight" in tensors else r"^token_embd\."
         named = [(r"token_embd\.weight$", self.embedding_type), (head, self.output_type)]
-        try:
-            pins = [(re.compile(p), format) for p, format in (*named, *self.patterns) if format]
-        except re.error as error:
-            raise ArgumentError(f"{error.pattern!r} is no regular expression: {error}.") from None
+        pins = [(name_pattern(p), format) for p, format in (*named, *self.patterns) if format]
         return {
             name: checked_format(name, tensors[name], format)
             for pattern, format in reversed(pins)  # so that the first match wins

@@ -11,11 +11,12 @@ import numpy as np
 from q7x2.arguments import checked_count
 from q7x2.conversion.sizes import parse_size
 from q7x2.errors import ArgumentError
-from q7x2.io.atomic import StrPath
 from q7x2.io.formats import DTYPES
 from q7x2.io.gguf_split import Shard, plan_shards, save_gguf
-from q7x2.io.gguf_writer import TensorInfo, gguf_size
+from q7x2.io.gguf_writer import gguf_size
+from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
+from q7x2.io.streaming import TensorInfo
 from q7x2.models.tensor import FLOAT_FORMATS, Tensor
 from q7x2.quants.recipes import writing_order
 

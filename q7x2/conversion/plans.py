@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError
-from q7x2.io.atomic import StrPath, atomic_write, check_target
+from q7x2.io.atomic import atomic_write, check_target
 from q7x2.io.formats import byte_count
-from q7x2.io.text import expand_home, read_json
-from q7x2.models.tensor import Tensor
+from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.text import read_json
+from q7x2.models.tensor import FLOAT_FORMATS, Tensor
 from q7x2.quants.formats import GGUF_FORMATS
 from q7x2.quants.recipes import is_quantizable, writing_order
 
@@ -54,11 +55,7 @@ def read_plan(path: StrPath, tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def checked_format(name: str, tensor: Tensor, format: object) -> str:
-    known = [f for f, found in GGUF_FORMATS.items() if found.block_size > 1] + [
-        "F32",
-        "F16",
-        "BF16",
-    ]
+    known = [*(f for f, found in GGUF_FORMATS.items() if found.block_size > 1), *FLOAT_FORMATS]
     if (spelled := str(format).strip().upper()) not in known:
         raise ArgumentError(f"Tensor {name!r} needs one of {', '.join(known)}, not {format!r:.40}.")
     byte_count(name, spelled, tensor.shape)  # which refuses rows that do not fit

@@ -8,8 +8,8 @@ from typing import Any
 from q7x2.conversion.to_floats import float_arrays
 from q7x2.io import tokenizer
 from q7x2.io.atomic import atomic_folder
-from q7x2.io.gguf_writer import TensorInfo
 from q7x2.io.safetensors_writer import write_safetensors
+from q7x2.io.streaming import TensorInfo
 from q7x2.models.bindings import bind
 from q7x2.models.checkpoint import Checkpoint, Source, open_checkpoint
 from q7x2.models.families.reverse import config_of

@@ -14,9 +14,10 @@ from typing import get_origin
 import numpy as np
 
 from q7x2.errors import ArgumentError, OutputError, SourceError, UnsupportedError
-from q7x2.io.atomic import StrPath, _reported
+from q7x2.io.atomic import reported
 from q7x2.io.formats import MAX_AXES
-from q7x2.io.text import expand_home, read_json, unreadable
+from q7x2.io.paths import StrPath, expand_home, unreadable
+from q7x2.io.text import read_json
 
 VERSION = 1
 FOLDER_VARIABLE = "Q7X2_DUMP_DIR"
@@ -61,7 +62,7 @@ def checked_folder(folder: StrPath | None, overwrite: bool) -> Path:
     if not (given := folder or os.environ.get(FOLDER_VARIABLE)):
         raise ArgumentError(f"A dump needs a folder. Name one (-o DIR), or set {FOLDER_VARIABLE}.")
     path = expand_home(given)
-    with _reported(path):
+    with reported(path):
         if path.exists() and not path.is_dir():
             raise OutputError(f"{path} exists and is not a folder. Choose another path.")
         if path.exists() and _dump_files(path) and not overwrite:
@@ -78,7 +79,7 @@ def write_dump(folder: Path, arrays: Iterable[tuple[Entry, np.ndarray]]) -> list
     The old files go before the new ones come, and each sidecar counts the whole dump: a kill in
     between leaves a set that is seen to be incomplete, never a mixed one.
     """
-    with _reported(folder):
+    with reported(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".q7x2.", folder) as hidden:
             draft, entries = Path(hidden), []

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from q7x2.errors import ArgumentError, UnsupportedError
-from q7x2.io.atomic import StrPath, atomic_write
-from q7x2.io.text import printable
+from q7x2.io.atomic import atomic_write
+from q7x2.io.paths import StrPath
+from q7x2.io.terminal import printable
 
 try:
     from matplotlib.figure import Figure

@@ -11,12 +11,11 @@ import numpy as np
 from q7x2.arguments import checked_count
 from q7x2.dumps.files import Entry, checked_folder, write_dump
 from q7x2.errors import ArgumentError
-from q7x2.generation.driver import _checked_prompt
-from q7x2.io.atomic import StrPath
-from q7x2.io.text import printable
+from q7x2.io.paths import StrPath
+from q7x2.io.terminal import printable
 from q7x2.models.cache import Cache, init_cache
 from q7x2.models.decoder import step
-from q7x2.models.inputs import check_context, check_model
+from q7x2.models.inputs import check_context, check_model, checked_prompt
 from q7x2.models.taps import Request, tap
 from q7x2.models.weights import Model
 
@@ -50,9 +49,9 @@ def dump(
     patterns = tuple(taps) if isinstance(taps, Iterable) and not isinstance(taps, str) else (taps,)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ArgumentError("taps must be one or more name patterns, such as 'blk.*.output'.")
-    ids = _checked_prompt(model, prompt).tolist()
+    ids = checked_prompt(model, prompt).tolist()
     is_forced = isinstance(steps, Sequence) or np.ndim(steps) > 0
-    forced = _checked_prompt(model, steps).tolist() if is_forced and np.size(steps) else []
+    forced = checked_prompt(model, steps).tolist() if is_forced and np.size(steps) else []
     count = len(forced) if is_forced else checked_count("steps", steps, 0)
     check_context(model, len(ids) + count)
     cache = init_cache(model, max_tokens=len(ids) + count, dtype=cache_dtype)

@@ -14,7 +14,7 @@ from q7x2.errors import ArgumentError, SourceError
 from q7x2.generation.loop import BROKEN, BURST, NO_TOKEN, Rules, State, advance, prefill
 from q7x2.generation.sampling import Sampler
 from q7x2.models.cache import init_cache
-from q7x2.models.inputs import check_context, check_model
+from q7x2.models.inputs import check_model, checked_prompt
 from q7x2.models.weights import Model
 from q7x2.quants.products import checked_ids
 
@@ -101,7 +101,7 @@ class Run:
     ) -> None:
         check_model(model)
         self.model, self.cache_dtype = model, cache_dtype
-        self.prompts = [_checked_prompt(model, prompt) for prompt in prompts]
+        self.prompts = [checked_prompt(model, prompt) for prompt in prompts]
         self.lengths = np.array([len(prompt) for prompt in self.prompts], np.int32)
         context = model.spec.context_length
         most = min(checked_count("max_new_tokens", max_new_tokens, 0), context)
@@ -156,21 +156,6 @@ class Run:
             left[row] = 0 if self.is_stop[token] else left[row] - 1
             if not self.is_stop[token]:
                 yield int(row), token
-
-
-def _checked_prompt(model: Model, prompt: Any) -> np.ndarray:
-    if isinstance(prompt, str):
-        raise ArgumentError("A prompt is a list of token ids: use tokenizer.encode(text).")
-    ids = np.asarray(checked_ids(prompt, model.spec.vocab_size, "Token id"))
-    if ids.ndim != 1:
-        raise ArgumentError(
-            f"A prompt is a flat list of token ids, not of shape {ids.shape}. "
-            "generate takes a list of prompts, and stream takes one."
-        )
-    if not len(ids):
-        raise ArgumentError("A prompt is empty. It needs at least one token.")
-    check_context(model, len(ids))
-    return ids
 
 
 def _stop_mask(model: Model, stop_tokens: Iterable[int] | None) -> np.ndarray:

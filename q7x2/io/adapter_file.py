@@ -7,11 +7,11 @@ from typing import BinaryIO
 import numpy as np
 
 from q7x2.errors import SourceError, UnsupportedError
-from q7x2.io.atomic import StrPath
 from q7x2.io.gguf_reader import open_gguf
-from q7x2.io.gguf_writer import TensorInfo, write_gguf
+from q7x2.io.gguf_writer import write_gguf
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.stored import StoredTensor
-from q7x2.io.text import expand_home
+from q7x2.io.streaming import TensorInfo
 
 _KIND = {"general.type": "adapter", "adapter.type": "lora"}
 _ALPHA = "adapter.lora.alpha"

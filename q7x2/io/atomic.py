@@ -14,9 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from q7x2.errors import OutputError
-from q7x2.io.text import expand_home
-
-StrPath = str | os.PathLike[str]
+from q7x2.io.paths import StrPath, expand_home
 
 _OWN_FILES = Path("/proc/self/fd")
 _REMEDIES = {
@@ -33,7 +31,7 @@ def check_target(
 
     `inputs` are never overwritten, under any name. A folder among them protects the files in it.
     """
-    with _reported(path):
+    with reported(path):
         target = Path(os.path.realpath(expand_home(path)))
         if not target.parent.is_dir():
             raise OutputError(f"Cannot write {path}: create the folder {target.parent} first.")
@@ -84,7 +82,7 @@ def atomic_files(
     """
     inputs = tuple(inputs)
     targets = [check_target(path, overwrite=overwrite, inputs=inputs) for path in paths]
-    with _reported(", ".join(map(str, paths[:3]))), ExitStack() as cleanup:
+    with reported(", ".join(map(str, paths[:3]))), ExitStack() as cleanup:
         drafts = [cleanup.enter_context(_Draft(target)) for target in targets]
         yield [draft.stream for draft in drafts]
         for draft in drafts:
@@ -109,7 +107,7 @@ def atomic_folder(
     inputs = tuple(inputs)
     target = check_target(path, overwrite=overwrite, inputs=inputs, folder=True)
     draft, old = _hidden_beside(target), _hidden_beside(target)
-    with _reported(path):
+    with reported(path):
         draft.mkdir()
         try:
             yield draft
@@ -203,7 +201,8 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _reported(path: StrPath) -> Iterator[None]:
+def reported(path: StrPath) -> Iterator[None]:
+    """Turns a failure of the system into an error that names `path` and a remedy."""
     if "\0" in str(path):
         raise OutputError(f"Cannot write {path!r}: a path cannot hold a null character.")
     try:

@@ -10,8 +10,8 @@ from q7x2.errors import SourceError
 from q7x2.io import formats
 from q7x2.io import gguf_layout as layout
 from q7x2.io.gguf_header import parse_header
+from q7x2.io.paths import expand_home
 from q7x2.io.stored import Container, MappedFile, StoredTensor
-from q7x2.io.text import expand_home
 
 
 class _Part(NamedTuple):

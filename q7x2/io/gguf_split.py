@@ -10,10 +10,10 @@ import numpy as np
 
 from q7x2.errors import ArgumentError
 from q7x2.io import gguf_layout as layout
-from q7x2.io.atomic import StrPath, atomic_files
+from q7x2.io.atomic import atomic_files
 from q7x2.io.gguf_writer import gguf_size, write_gguf
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.streaming import TensorInfo, check_finished, check_names
-from q7x2.io.text import expand_home
 
 
 @dataclass(frozen=True, eq=False)

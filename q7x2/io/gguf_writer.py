@@ -17,8 +17,6 @@ from q7x2.errors import ArgumentError
 from q7x2.io import gguf_layout as layout
 from q7x2.io.streaming import TensorInfo, check_finished, check_names, write_all, write_next
 
-__all__ = ["TensorInfo", "gguf_size", "write_gguf"]
-
 _TENSOR_TYPES = {kind.name: kind for kind in gguf.GGML_QUANT_SIZES}
 _VALUE_TYPES = {dtype: kind for kind, dtype in layout.VALUE_DTYPES.items()}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from q7x2.errors import Error, SourceError
 from q7x2.io import listing
-from q7x2.io.text import printable
+from q7x2.io.terminal import printable
 
 _TIMEOUT_SECONDS = 10
 _ID = re.compile(

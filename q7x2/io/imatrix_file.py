@@ -8,11 +8,11 @@ import numpy as np
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io import formats
 from q7x2.io import gguf_layout as layout
-from q7x2.io.atomic import StrPath
 from q7x2.io.gguf_reader import open_gguf
-from q7x2.io.gguf_writer import TensorInfo, write_gguf
+from q7x2.io.gguf_writer import write_gguf
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.stored import MappedFile, StoredTensor
-from q7x2.io.text import expand_home
+from q7x2.io.streaming import TensorInfo
 
 LEGACY_CHUNK_SIZE = 512  # a `.dat` file counts chunks but omits their size; this is the usual one
 
@@ -40,6 +40,11 @@ class Contents(NamedTuple):
     datasets: tuple[str, ...]
     chunk_count: int
     chunk_size: int
+
+
+def is_imatrix(metadata: dict[str, Any]) -> bool:
+    """Whether a GGUF file with these keys is one."""
+    return metadata.get("general.type") == "imatrix" or "imatrix.chunk_count" in metadata
 
 
 def read_imatrix(path: StrPath) -> Contents:
@@ -77,7 +82,7 @@ def write_imatrix(stream: BinaryIO, contents: Contents) -> None:
 def _read_gguf(file: MappedFile) -> Contents:
     with open_gguf(file.path) as container:
         metadata, tensors = container.metadata, container.tensors
-        if metadata.get("general.type") != "imatrix" and "imatrix.chunk_count" not in metadata:
+        if not is_imatrix(metadata):
             raise _not_an_imatrix(file)
         entries = {}
         for name in dict.fromkeys(name.rpartition(".")[0] for name in tensors):

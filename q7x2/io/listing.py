@@ -6,7 +6,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from q7x2.errors import SourceError, UnsupportedError
 from q7x2.io.gguf_layout import SHARD_NAME
-from q7x2.io.text import printable, read_json, unreadable
+from q7x2.io.paths import unreadable
+from q7x2.io.terminal import printable
+from q7x2.io.text import read_json
 
 INDEX = "model.safetensors.index.json"
 

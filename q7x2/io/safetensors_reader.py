@@ -9,8 +9,9 @@ from typing import Any
 
 from q7x2.errors import SourceError
 from q7x2.io import formats, listing
+from q7x2.io.paths import expand_home
 from q7x2.io.stored import Container, MappedFile, StoredTensor, check_extents
-from q7x2.io.text import expand_home, parse_json, read_json
+from q7x2.io.text import parse_json, read_json
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

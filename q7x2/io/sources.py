@@ -7,9 +7,9 @@ from q7x2.errors import ArgumentError, SourceError, UnsupportedError
 from q7x2.io import hub, listing
 from q7x2.io.gguf_layout import MAGIC
 from q7x2.io.gguf_reader import open_gguf
+from q7x2.io.paths import expand_home, unreadable
 from q7x2.io.safetensors_reader import open_safetensors
 from q7x2.io.stored import Container, MappedFile
-from q7x2.io.text import expand_home, unreadable
 
 _HUB_PREFIX = "hf://"
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")

@@ -14,7 +14,7 @@ import numpy as np
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
 from q7x2.io import formats
-from q7x2.io.text import failed_download, unreadable
+from q7x2.io.paths import failed_download, unreadable
 
 # Offsets of the 16-bit fields in the blocks that llama.cpp's endian converter handles. No other
 # block format has an agreed big-endian layout.

@@ -1,30 +1,27 @@
-"""Text and JSON files as people save them, and model text made safe for a terminal."""
+"""Text and JSON files as people save them."""
 
 import codecs
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from q7x2.errors import SourceError
+from q7x2.io.paths import StrPath, expand_home, failed_download, unreadable
 
 MAX_JSON_BYTES = 256 << 20  # the largest tokenizer.json files are near 40 MB
 MAX_JSON_DEPTH = 64
 
 _SNIFF_BYTES = 1 << 16
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)  # C0 and C1 controls, bidirectional overrides, surrogates
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: StrPath) -> str:
     """The text of a UTF-8 or UTF-16 file, without its BOM and with LF line ends."""
     file = expand_home(path)
     return _decode(_read_bytes(file), file)
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_json(path: StrPath) -> dict[str, Any]:
     """The JSON object in a file, decoded as `read_text` does."""
     file = expand_home(path)
     data = _read_bytes(file, limit=MAX_JSON_BYTES)
@@ -60,45 +57,6 @@ def parse_json(text: str, origin: str) -> dict[str, Any]:
     if level:
         raise SourceError(too_deep)
     return value
-
-
-def printable(text: str) -> str:
-    """`text` with terminal control codes and surrogates escaped. Newline and tab are kept."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def failed_download(head: bytes) -> str | None:
-    """What a file that starts with `head` is, if it is what a failed download leaves behind."""
-    if not head:
-        return "is empty. Download or write it again."
-    if head.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
-    start = head[:256].removeprefix(codecs.BOM_UTF8).lstrip().lower()
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
-        return (
-            "is an HTML page, probably a server's error or login page. "
-            "Download the file itself (on Hugging Face, its /resolve/ address, not /blob/)."
-        )
-    return None
-
-
-def expand_home(path: str | os.PathLike[str]) -> Path:
-    """`path` with a leading `~` expanded, where it names a home folder."""
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        return Path(path)
-
-
-def unreadable(path: Path, error: OSError | ValueError) -> SourceError:
-    """The error to raise when the system refuses to open or read `path`."""
-    if isinstance(error, FileNotFoundError):
-        if path.is_symlink():
-            return SourceError(f"{path} is a link to a missing file. Download it again.")
-        return SourceError(f"{path} does not exist. Check the path.")
-    if isinstance(error, IsADirectoryError):
-        return SourceError(f"{path} is a folder, but a file is needed.")
-    return SourceError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
 
 
 def _read_bytes(path: Path, limit: int | None = None) -> bytes:

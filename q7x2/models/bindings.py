@@ -18,6 +18,7 @@ from q7x2.models.slots import Slot, model_slots, spare_names
 from q7x2.models.spec import ModelSpec
 from q7x2.models.tensor import MisshapenError, Tensor
 from q7x2.models.translation import Translator
+from q7x2.quants.recipes import layer_number
 
 # What may lie beside a text model: other towers, draft layers, and buffers that old tools saved.
 _BESIDE = re.compile(
@@ -30,7 +31,6 @@ _REDUNDANT = re.compile(
     r"lm_head\.weight$|\.rotary_emb\.|(^|language_)model\.layers\.\d+\.self_attn\.[kv]_"
     r"|blk\.\d+\.attn_[kv]"
 )
-_LAYER = re.compile(r"blk\.(\d{1,6})\.")
 
 
 @dataclass
@@ -120,8 +120,7 @@ def _bind_gguf(checkpoint: Checkpoint) -> Bindings:
             bindings.missing.append(name)
     for name in older.unused():
         if name not in slots:
-            layer = int(at[1]) if (at := _LAYER.match(name)) else -1
-            is_draft = len(bindings.spec.layers) <= layer < gguf.count("block_count")
+            is_draft = len(bindings.spec.layers) <= layer_number(name) < gguf.count("block_count")
             is_spare = name in spare or name.endswith(".input_scale")
             bindings._leave(name, expected=is_draft or is_spare)
             continue

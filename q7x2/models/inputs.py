@@ -33,6 +33,21 @@ def checked_tokens(model: Model, tokens: Any, lengths: Any) -> tuple[Array, Arra
     return ids, counts
 
 
+def checked_prompt(model: Model, prompt: Any) -> np.ndarray:
+    if isinstance(prompt, str):
+        raise ArgumentError("A prompt is a list of token ids: use tokenizer.encode(text).")
+    ids = np.asarray(checked_ids(prompt, model.spec.vocab_size, "Token id"))
+    if ids.ndim != 1:
+        raise ArgumentError(
+            f"A prompt is a flat list of token ids, not of shape {ids.shape}. "
+            "generate takes a list of prompts, and stream takes one."
+        )
+    if not len(ids):
+        raise ArgumentError("A prompt is empty. It needs at least one token.")
+    check_context(model, len(ids))
+    return ids
+
+
 def checked_lengths(lengths: Any, batch: int, length: int) -> Array:
     if lengths is None:
         return jax.device_put(np.full(batch, length, np.int32))

@@ -117,7 +117,9 @@ def choose_formats(
     `pure` and the float recipes have no mix, and ignore `tensor_types` as llama-quantize does.
     """
     recipe = recipe if isinstance(recipe, Recipe) else get_recipe(recipe)
-    overrides = [(_regex(pattern), _known("format", to, _TARGETS)) for pattern, to in tensor_types]
+    overrides = [
+        (name_pattern(pattern), _known("format", to, _TARGETS)) for pattern, to in tensor_types
+    ]
     given = {Role.HEAD: output_type, Role.EMBEDDING: embedding_type}
     forced = {role: _known("format", to, _TARGETS) for role, to in given.items() if to is not None}
     base = recipe.base
@@ -159,7 +161,7 @@ def is_quantizable(name: str, shape: Sequence[int]) -> bool:
 
 def writing_order(names: Iterable[str]) -> list[str]:
     """Tensors outside the layers first, then by layer, then by name."""
-    return sorted(names, key=lambda name: (_layer(name), name))
+    return sorted(names, key=lambda name: (layer_number(name), name))
 
 
 def fallback(format: str, columns: int) -> str:
@@ -184,7 +186,8 @@ def _role(name: str) -> Role:
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), Role.OTHER)
 
 
-def _layer(name: str) -> int:
+def layer_number(name: str) -> int:
+    """Of a GGUF name, or -1 outside the layers."""
     match = re.match(r"blk\.([0-9]{1,9})", name)
     return int(match[1]) if match else -1
 
@@ -193,7 +196,7 @@ def _site(
     model: Traits, role: Role, ordinal: int, name: str, shape: Sequence[int], base: str
 ) -> Site:
     # Only with experts does llama-quantize read the layer from the name; otherwise it counts.
-    layer = _layer(name) if model.experts > 1 else ordinal
+    layer = layer_number(name) if model.experts > 1 else ordinal
     is_stacked = len(shape) > 2 and shape[-3] > 1
     return Site(model, role, layer, ordinal, is_stacked, shape[-1] % _BLOCK_SIZES[base] == 0)
 
@@ -234,7 +237,8 @@ def _known(kind: str, name: str, names: Sequence[str]) -> str:
     return key
 
 
-def _regex(pattern: str) -> re.Pattern[str]:
+def name_pattern(pattern: str) -> re.Pattern[str]:
+    """A user's regex for tensors' names."""
     try:
         return re.compile(pattern, re.IGNORECASE)  # llama-quantize lowers the pattern's case
     except (re.error, OverflowError) as error:

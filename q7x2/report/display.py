@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from q7x2.io.text import printable
+from q7x2.io.terminal import printable
 
 Row = tuple[str, ...]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from q7x2.errors import ArgumentError, Error, SourceError
-from q7x2.io.imatrix_file import read_imatrix
+from q7x2.io.imatrix_file import is_imatrix, read_imatrix
 from q7x2.io.sources import locate, open_container
 from q7x2.models.checkpoint import Checkpoint, Source
 from q7x2.report.gathering import report_of_container, report_of_model
@@ -55,8 +55,7 @@ def _describe_file(path: Path, check: bool, progress: bool) -> ModelReport | Ima
             raise
     else:
         with container:
-            metadata = container.metadata
-            if metadata.get("general.type") != "imatrix" and "imatrix.chunk_count" not in metadata:
+            if not is_imatrix(container.metadata):
                 return report_of_container(container, check, progress)
 
     from q7x2.calibration.imatrix import Imatrix

@@ -35,7 +35,7 @@ def test_raw_generation_continues_the_prompt(tiny_gguf, capsys):
     assert main(["generate", str(tiny_gguf), "-p", "abc", "-n", "6", "--raw"]) == 0
     tokenizer = q7x2.load_tokenizer(tiny_gguf)
     (ids,) = q7x2.generate(q7x2.load(tiny_gguf), [tokenizer.encode("abc")], 6)
-    assert capsys.readouterr().out == q7x2.io.text.printable(tokenizer.decode(ids)) + "\n"
+    assert capsys.readouterr().out == q7x2.io.terminal.printable(tokenizer.decode(ids)) + "\n"
 
 
 def test_dequantize_writes_the_gguf_packages_values(tiny_gguf, tmp_path, capsys):

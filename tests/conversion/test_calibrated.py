@@ -115,6 +115,16 @@ def test_an_edited_plan_is_followed_or_its_mistake_is_named(sized, folder, tmp_p
         follow({"output.weight": "Q4_K"})
 
 
+def test_pins_read_patterns_as_recipes_do(sized, folder, tmp_path):
+    def pinned(pattern):
+        options = {"plan": sized.files[0].with_name("plan.json"), "tensor_types": {pattern: "F16"}}
+        return q7x2.convert(folder, tmp_path / "o.gguf", dry_run=True, **options).formats
+
+    assert pinned("ATTN_V") == sized.formats | {f"blk.{i}.attn_v.weight": "F16" for i in (0, 1)}
+    with pytest.raises(q7x2.Error, match="not a valid regex"):
+        pinned("a{99999999999}")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", ["gemma4", "qwen35_moe"])
 @pytest.mark.slow

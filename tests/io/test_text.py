@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from q7x2.errors import SourceError
 from q7x2.io import text
-from q7x2.io.text import printable, read_json, read_text
+from q7x2.io.terminal import printable
+from q7x2.io.text import read_json, read_text
 from tests.support.containers import seeded
 
 

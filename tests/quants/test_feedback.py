@@ -8,7 +8,6 @@ from q7x2.quants.encoders import encode
 from q7x2.quants.encoders.feedback import (
     FEEDBACK_FORMATS,
     encode_factored,
-    encode_with_feedback,
     factor,
     grouping,
 )
@@ -23,6 +22,11 @@ MIXING = (
 SEEN, HELD_OUT = (_rng.normal(size=(2, 4096, K)) @ MIXING).astype(np.float32)
 HESSIAN = SEEN.T @ SEEN
 WEIGHTS = (0.05 * _rng.normal(size=(24, K))).astype(np.float32)
+
+
+def encode_with_feedback(matrix, format, hessian, shrinkage, name="the array"):
+    factored = factor(hessian, format, shrinkage, name=name)
+    return encode_factored(matrix, format, factored, name=name).blocks
 
 
 def output_error(blocks, format):
@@ -64,12 +68,6 @@ def test_full_shrinkage_ignores_correlations():
     )
 
 
-def test_experts_have_their_own_statistics():
-    experts, hessians, amounts = [WEIGHTS, -WEIGHTS], [HESSIAN, 0 * HESSIAN], [0.1, 1.0]
-    alone = list(map(encode_with_feedback, experts, ["Q4_K"] * 2, hessians, amounts))
-    np.testing.assert_array_equal(encode_with_feedback(experts, "Q4_K", hessians, amounts), alone)
-
-
 def test_one_factor_serves_many_rows_and_formats():
     assert grouping("Q4_0") == grouping("IQ4_NL") != grouping("Q4_K")
     shared = factor(HESSIAN, "IQ4_NL", 0.1)
@@ -89,7 +87,6 @@ def test_one_factor_serves_many_rows_and_formats():
         (WEIGHTS, HESSIAN[:32], 0.1, "square"),
         (WEIGHTS[:, :256], HESSIAN, 0.1, "512 columns"),
         (WEIGHTS, HESSIAN, 1.5, "from 0 to 1"),
-        (WEIGHTS[None], [HESSIAN] * 2, 0.1, "experts of ffn_up"),
     ],
 )
 def test_refusals(matrix, hessian, shrinkage, message):

@@ -1,7 +1,6 @@
 """A GGUF's tokenizer as the files of a Hugging Face folder."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from q7x2.errors import OutputError
 from q7x2.io.tokenizer.encoding import added_tokens, bpe_backend
 from q7x2.io.tokenizer.sentencepiece import merges_from_scores
 from q7x2.io.tokenizer.spelling import SPACE
-from q7x2.io.tokenizer.vocabulary import Vocabulary
+from q7x2.io.tokenizer.vocabulary import Vocabulary, template_name
 
 
 def write_folder(metadata: Mapping[str, Any], folder: Path) -> None:
@@ -33,7 +32,7 @@ def write_folder(metadata: Mapping[str, Any], folder: Path) -> None:
         "tokenizer_config.json": json.dumps(config, ensure_ascii=False, indent=2),
     }
     for name, template in vocabulary.templates.items():
-        stem = re.sub("[^A-Za-z0-9]", "_", name)[:100]  # a model file never chooses a path
+        stem = template_name(name)[:100]  # a model file never chooses a path
         path = "chat_template" if name == "default" else f"additional_chat_templates/{stem}"
         files[f"{path}.jinja"] = template
     try:

@@ -16,7 +16,7 @@ from q7x2.io.tokenizer.encoding import NEWLINES
 from q7x2.io.tokenizer.folder import FolderCodec, read_templates, steps, stop_tokens_from_folder
 from q7x2.io.tokenizer.spelling import BYTE_TOKEN, SPACE
 from q7x2.io.tokenizer.stops import EXTRA_STOPS_KEY, stop_tokens_from_gguf
-from q7x2.io.tokenizer.vocabulary import GGML, NFC_KEY, TEMPLATE_KEY
+from q7x2.io.tokenizer.vocabulary import GGML, NFC_KEY, TEMPLATE_KEY, template_name
 
 MAX_VOCAB_SIZE = 1 << 24
 
@@ -189,7 +189,7 @@ def _add_stops(metadata: dict[str, Any], stops: list[int]) -> None:
 
 
 def _templates(templates: dict[str, str]) -> dict[str, Any]:
-    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if name}
+    named = {template_name(name): text for name, text in templates.items() if name}
     metadata: dict[str, Any] = {TEMPLATE_KEY: named.pop("default")} if "default" in named else {}
     if named:
         metadata |= {f"{TEMPLATE_KEY}.{name}": text for name, text in named.items()}

@@ -49,6 +49,11 @@ def token_id(metadata: Mapping[str, Any], role: str, size: int) -> int | None:
     return next((i for i in (stated, default) if i is not None and 0 <= i < size), None)
 
 
+def template_name(name: str) -> str:
+    """A chat template's name as part of a key or of a file's name."""
+    return re.sub("[^A-Za-z0-9]", "_", name)
+
+
 class Vocabulary:
     """The tokens of a GGUF and the settings that say how text becomes them."""
 

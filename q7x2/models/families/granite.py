@@ -1,6 +1,7 @@
 """Granite, dense and routed: Llama with four multipliers."""
 
 from dataclasses import replace
+from typing import Any
 
 from q7x2.models.families import common
 from q7x2.models.families.common import in_layer
@@ -22,6 +23,11 @@ _DEFAULTS = (
     | {"intermediate_size": 11008, "max_position_embeddings": 2048}
 )
 _MOE_DEFAULTS = _DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def _routed_keys(config: Settings) -> dict[str, Any]:
+    shared = config.count("shared_intermediate_size", 0, least=0)
+    return common.derived_keys(config) | {"expert_shared_feed_forward_length": shared or None}
 
 
 def _layer(gguf: Settings, has: Has) -> LayerSpec:
@@ -65,15 +71,7 @@ GRANITE_MOE = replace(
     architecture="granitemoe",
     model_types={"granitemoe": _MOE_DEFAULTS, "granitemoeshared": _MOE_DEFAULTS},
     keys=GRANITE.keys + common.EXPERT_KEYS,
-    derived_keys=lambda config: (
-        common.derived_keys(config)
-        | {
-            "expert_shared_feed_forward_length": config.count(
-                "shared_intermediate_size", 0, least=0
-            )
-            or None
-        }
-    ),
+    derived_keys=_routed_keys,
     rules=(
         *GRANITE.rules,
         in_layer("ffn_gate_inp.*", f"{_MOE}.router.layer.*"),

@@ -42,39 +42,6 @@ class Encoded:
     values: np.ndarray  # what they decode to, float32 `[..., K]`
 
 
-def encode_with_feedback(
-    matrix: ArrayLike,
-    format: str,
-    hessian: ArrayLike,
-    shrinkage: ArrayLike,
-    *,
-    name: str = "the array",
-) -> np.ndarray:
-    """Weights `[N, K]` -> uint8 `[N, row bytes]`, with little error in the layer's outputs.
-
-    `hessian` is `x.T @ x` of the layer's inputs, at any scale, and `shrinkage` moves it from itself
-    (0) to its diagonal (1). Experts `[E, N, K]` take `[E, K, K]`, and `[E]` or one shrinkage.
-    """
-    weights = checked_matrix(matrix, get_format(format), name)
-    hessians = real_array(hessian, f"the Hessian of {name}")
-    if weights.ndim != 3 or hessians.ndim != 3:
-        return encode_factored(
-            weights, format, factor(hessians, format, shrinkage, name=name), name=name
-        ).blocks
-    if len(hessians) != len(weights) or np.shape(shrinkage) not in ((), (len(weights),)):
-        raise ArgumentError(
-            f"The {len(weights)} experts of {name} need a Hessian and a shrinkage each, "
-            f"not shapes {hessians.shape} and {np.shape(shrinkage)}."
-        )
-    amounts = np.broadcast_to(np.asarray(shrinkage), len(weights))
-    return np.stack(
-        run_all(
-            lambda e: encode_with_feedback(weights[e], format, hessians[e], amounts[e], name=name),
-            range(len(weights)),
-        )
-    )
-
-
 def grouping(format: str) -> tuple[int, int]:
     """Formats with equal groupings can share a `Factor`."""
     search = _search(format)
@@ -84,7 +51,11 @@ def grouping(format: str) -> tuple[int, int]:
 def factor(
     hessian: ArrayLike, format: str, shrinkage: ArrayLike, *, name: str = "the array"
 ) -> Factor:
-    """Shrink and factor a Hessian `[K, K]`, once for all the matrices that share its inputs."""
+    """Shrink and factor a Hessian `[K, K]`, once for all the matrices that share its inputs.
+
+    `hessian` is `x.T @ x` of the layer's inputs, at any scale, and `shrinkage` moves it from itself
+    (0) to its diagonal (1).
+    """
     what = f"the Hessian of {name}"
     matrix = checked_matrix(hessian, get_format(format), what).astype(np.float32, copy=False)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:

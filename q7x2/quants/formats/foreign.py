@@ -68,11 +68,8 @@ def as_q4_0(blocks: np.ndarray, format: Format) -> np.ndarray | None:
     """Q4_0 blocks of the same values, if the zero is 8 and float16 holds every scale exactly."""
     if not (may_be_q4_0(format.name) and (match := match_name(format.name))):
         return None
-    kind, dtype, size = (
-        match["kind"],
-        np.dtype(_FLOAT_SCALES[match["scale"]]),
-        format.block_size // 2,
-    )
+    kind, dtype = match["kind"], np.dtype(_FLOAT_SCALES[match["scale"]])
+    size = format.block_size // 2
     by_block = blocks.reshape(-1, format.block_bytes)
     codes, scales, rest = np.split(by_block, [size, size + dtype.itemsize], axis=1)
     scales = scales.copy().view(dtype).astype(np.float32)

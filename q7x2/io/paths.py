@@ -1,0 +1,43 @@
+"""Paths as users give them, and why one cannot be read."""
+
+import codecs
+import os
+from pathlib import Path
+
+from q7x2.errors import SourceError
+
+StrPath = str | os.PathLike[str]
+
+
+def failed_download(head: bytes) -> str | None:
+    """What a file that starts with `head` is, if it is what a failed download leaves behind."""
+    if not head:
+        return "is empty. Download or write it again."
+    if head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+    start = head[:256].removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return (
+            "is an HTML page, probably a server's error or login page. "
+            "Download the file itself (on Hugging Face, its /resolve/ address, not /blob/)."
+        )
+    return None
+
+
+def expand_home(path: StrPath) -> Path:
+    """`path` with a leading `~` expanded, where it names a home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        return Path(path)
+
+
+def unreadable(path: Path, error: OSError | ValueError) -> SourceError:
+    """The error to raise when the system refuses to open or read `path`."""
+    if isinstance(error, FileNotFoundError):
+        if path.is_symlink():
+            return SourceError(f"{path} is a link to a missing file. Download it again.")
+        return SourceError(f"{path} does not exist. Check the path.")
+    if isinstance(error, IsADirectoryError):
+        return SourceError(f"{path} is a folder, but a file is needed.")
+    return SourceError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
