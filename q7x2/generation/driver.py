@@ -18,7 +18,7 @@ from q7x2.models.inputs import check_model, checked_prompt
 from q7x2.models.weights import Model
 from q7x2.quants.products import checked_ids
 
-# Few shapes mean few compilations: prompts go in by chunks of two sizes, and capacities double.
+# Few shapes mean few compilations: prompts go in by chunks of three sizes, and capacities double.
 SHORT_CHUNK, LONG_CHUNK = 64, 512
 MOST_CHUNK_TOKENS = 2048  # in all rows, which bounds scratch memory
 LEAST_CAPACITY = 1024  # tokens in all rows
@@ -137,7 +137,7 @@ class Run:
         done = 0
         while (remaining := self.lengths.max() - done) > 0:
             size = LONG_CHUNK if remaining > LONG_CHUNK // 2 else SHORT_CHUNK
-            size = min(size, max(MOST_CHUNK_TOKENS // len(spans), 1))
+            size = 1 if remaining == 1 else min(size, max(MOST_CHUNK_TOKENS // len(spans), 1))
             counts = np.clip(self.lengths - done, 0, size).astype(np.int32)
             chunk = np.zeros((len(counts), size), np.int32)
             for row, prompt in enumerate(self.prompts):

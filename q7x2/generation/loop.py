@@ -32,8 +32,7 @@ class State(NamedTuple):
     left: Array  # [B]: how many more tokens each row may emit, that one included
 
 
-@partial(jax.jit, donate_argnames="state")
-def prefill(model: Model, rules: Rules, state: State, tokens: Array, counts: Array) -> State:
+def _take_in(model: Model, rules: Rules, state: State, tokens: Array, counts: Array) -> State:
     """Each row that gets tokens ends with the choice that would follow them."""
     logits, cache, _ = decode(model, tokens, counts, state.cache, Request(), True)
 
@@ -45,8 +44,7 @@ def prefill(model: Model, rules: Rules, state: State, tokens: Array, counts: Arr
     return State(cache, jnp.where(counts > 0, chosen, state.token), state.left)
 
 
-@partial(jax.jit, donate_argnames="state")
-def advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[State, Array]:
+def _advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[State, Array]:
     """Up to `steps` more choices for each row, `[BURST, B]`, with NO_TOKEN after its last."""
 
     def will_continue(state: State) -> Array:
@@ -56,7 +54,7 @@ def advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[Sta
         index, state, emitted = loop
         active = will_continue(state)
         counts = active.astype(jnp.int32)
-        state = prefill(model, rules, state, state.token[:, None], counts)
+        state = _take_in(model, rules, state, state.token[:, None], counts)
         emitted = emitted.at[index].set(jnp.where(active, state.token, NO_TOKEN))
         return index + 1, state._replace(left=state.left - counts), emitted
 
@@ -65,3 +63,10 @@ def advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[Sta
         lambda loop: (loop[0] < steps) & will_continue(loop[1]).any(), one_step, start
     )
     return state, emitted
+
+
+# Only an outermost program can have options. Left alone, XLA uses half of AVX-512's width.
+_program = partial(
+    jax.jit, donate_argnames="state", compiler_options={"xla_cpu_prefer_vector_width": 512}
+)
+prefill, advance = _program(_take_in), _program(_advance)

@@ -18,7 +18,6 @@ from jax.sharding import PartitionSpec as P
 
 from q7x2.errors import ArgumentError
 from q7x2.quants.array import QuantizedArray
-from q7x2.quants.layout import CPU_LANES
 from q7x2.quants.products import look_up
 
 DATA, EXPERT = "data", "expert"
@@ -56,11 +55,6 @@ def replicated(tree: Any, mesh: Mesh | None) -> Any:
     return tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(mesh, P()))
 
 
-def padded_rows(rows: int, devices: int = 1) -> int:
-    """Enough for whole vectors on every device."""
-    return rows + -rows % (devices * CPU_LANES)
-
-
 @dataclass(frozen=True)
 class Split:
     """How a stack of matrices lies on a mesh. `experts` is None for dense ones."""
@@ -77,7 +71,7 @@ class Split:
 
     def shares(self, rows: int) -> dict[jax.Device, Share]:
         """What each of this process's devices holds."""
-        shape = self.experts or 1, padded_rows(rows, self._size(self._row_axes))
+        shape = self.experts or 1, rows + -rows % self._size(self._row_axes)
         sharding = NamedSharding(self.mesh, P(self._expert_axes, self._row_axes))
         return {
             device: Share(
@@ -140,7 +134,7 @@ class Split:
 
     def _specs(self, weight: QuantizedArray) -> Any:
         leading = (None, self._expert_axes) if self.experts else (None,)
-        planes, order = P(*leading, None, self._row_axes, None, None), P(*leading, None)
+        planes, order = P(*leading, None, self._row_axes), P(*leading, None)
         return jax.tree.map(lambda leaf: planes if leaf.ndim == len(planes) else order, weight)
 
     def _token_spec(self, x: Array) -> P:

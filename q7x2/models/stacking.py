@@ -10,13 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from q7x2.errors import UnsupportedError
-from q7x2.models.sharding import Share, Split, padded_rows, placed
+from q7x2.models.sharding import Share, Split, placed
 from q7x2.models.slots import Slots
 from q7x2.models.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.weights import Bank, Stack
 from q7x2.quants.array import QuantizedArray, join_rows, take_rows
 from q7x2.quants.formats import GGUF_FORMATS
-from q7x2.quants.layout import CPU_LANES
 
 Layer = Mapping[str, Tensor]
 Progress = Callable[[int], object]  # is told how many more weights are done
@@ -76,7 +75,7 @@ def _bank(
 
     def variant(members: list[list[Tensor]]) -> QuantizedArray:
         if split is None:
-            whole = Share(None, range(padded_rows(total) if total > CPU_LANES else total))
+            whole = Share(None, range(total))
             return jax.device_put(_stacked(members, {whole}, progress)[whole], may_alias=True)
         shares = split.shares(total)
         stacked = _stacked(members, set(shares.values()), progress)

@@ -16,7 +16,7 @@ from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.quants.codec import checked_blocks, checked_dtype
 from q7x2.quants.format import Format
 from q7x2.quants.formats import GGUF_FORMATS, foreign, get_format
-from q7x2.quants.layout import Layout, Planes, file_layout, lanes_for, layout_for
+from q7x2.quants.layout import Layout, Planes, file_layout, layout_for
 
 GAIN = "gain"  # an optional plane of float32 multipliers, one for each row
 PLAIN_FORMATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -31,7 +31,7 @@ class QuantizedArray:
     for products, and share the weight's leading axes: `vmap`, `scan` and `w[i]` work on those.
     """
 
-    _planes: Planes  # interleaved: each [..., _, strips, _, lanes], with N = strips * lanes
+    _planes: Planes  # each [..., words, N]
     _order: Array | None  # [..., K]: stored column j is the weight's column _order[j]
     format: str = field(metadata={"static": True})
     _columns: int = field(metadata={"static": True})
@@ -65,8 +65,8 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *leading, _, strips, _, lanes = self._any_plane.shape
-        return (*leading, *[strips * lanes] * self._has_rows, self._columns)
+        *leading, _, rows = self._any_plane.shape
+        return (*leading, *[rows] * self._has_rows, self._columns)
 
     @property
     def ndim(self) -> int:
@@ -84,7 +84,7 @@ class QuantizedArray:
     def __getitem__(self, index: Any) -> Self:
         """Index the leading axes, such as experts."""
         axes = index if isinstance(index, tuple) else (index,)
-        leading = self._any_plane.shape[:-4]
+        leading = self._any_plane.shape[:-2]
         if len(axes) > len(leading) or any(axis is Ellipsis for axis in axes):
             raise ArgumentError(f"Only the leading axes of {self} can be indexed; see q7x2.embed.")
         for axis, size in zip(axes, leading, strict=False):
@@ -93,7 +93,7 @@ class QuantizedArray:
         return jax.tree.map(lambda leaf: leaf[index], self)
 
     def __repr__(self) -> str:
-        if not hasattr(self._any_plane, "shape") or len(self._any_plane.shape) < 4:
+        if not hasattr(self._any_plane, "shape") or len(self._any_plane.shape) < 2:
             return f"QuantizedArray({self.format})"  # tree.map may put anything in the leaves
         bits = 8 * self.nbytes / self.size
         return f"QuantizedArray({self.format}, shape={self.shape}, {bits:.3g} bits/weight)"
@@ -119,27 +119,23 @@ def dequantize(w: QuantizedArray | ArrayLike, dtype: DTypeLike = "float32") -> A
 
 @partial(jax.jit, static_argnums=1)
 def _dequantize(w: QuantizedArray, dtype: np.dtype) -> Array:
-    values = plane_values(w._layout, flat_planes(w)).swapaxes(-1, -2).astype(dtype)
+    values = stored_values(w._layout, w._planes, w._columns).swapaxes(-1, -2).astype(dtype)
     if w._order is not None:
         values = jnp.take_along_axis(values, jnp.argsort(w._order)[..., None, :], axis=-1)
     return values.reshape(w.shape)
 
 
-def plane_values(layout: Layout, planes: Planes) -> Array:
-    """Deinterleaved planes -> float32 `[..., K, rows]`, in stored column order."""
-    values = layout.values(planes)
-    return values * planes[GAIN][..., 0, :] if GAIN in planes else values
-
-
-def flat_planes(w: QuantizedArray) -> Planes:
-    return w._layout.deinterleave(w._planes, w._columns)
+def stored_values(layout: Layout, planes: Planes, columns: int) -> Array:
+    """Stored planes -> float32 `[..., K, rows]`, in stored column order."""
+    values = layout.values(layout.by_block(planes, columns))
+    return values * planes[GAIN] if GAIN in planes else values
 
 
 def pack_blocks(data: Any, format: Format) -> QuantizedArray:
     """`from_bytes` for the blocks of any format, unchecked."""
     columns = data.shape[-1] // format.block_bytes * format.block_size
     matrix = data if data.ndim > 1 else data[None]
-    planes = _to_planes(matrix, layout_for(format, columns), lanes_for(matrix.shape[-2]))
+    planes = _to_planes(matrix, layout_for(format, columns))
     return QuantizedArray(planes, None, format.name, columns, data.ndim > 1)
 
 
@@ -156,19 +152,14 @@ def from_dense(matrix: Any) -> QuantizedArray:
 def with_gain(w: QuantizedArray, gain: ArrayLike) -> QuantizedArray:
     """`w` with a multiplier for each row; `gain` broadcasts to `[..., N]`."""
     rows = jnp.broadcast_to(jnp.asarray(gain, jnp.float32), w.shape[:-1])
-    plane = rows.reshape(*rows.shape[:-1], 1, -1, 1, w._any_plane.shape[-1])
-    return replace(w, _planes={**w._planes, GAIN: plane * w._planes.get(GAIN, 1)})
+    return replace(w, _planes={**w._planes, GAIN: rows[..., None, :] * w._planes.get(GAIN, 1)})
 
 
-def take_rows(w: QuantizedArray, rows: ArrayLike) -> QuantizedArray:
-    """`w[..., rows, :]`, still packed."""
-    return _take_rows(w, rows, lanes_for(np.size(rows)))
-
-
-@partial(jax.jit, static_argnums=2)
-def _take_rows(w: QuantizedArray, rows: Array, lanes: int) -> QuantizedArray:
-    planes = row_planes(w, rows)
-    return replace(w, _planes=w._layout.interleave(planes, lanes))
+@jax.jit
+def take_rows(w: QuantizedArray, rows: Array) -> QuantizedArray:
+    """`w[..., rows, :]`, still packed, for a vector of rows that are in range."""
+    planes = {key: plane.at[..., rows].get(mode="clip") for key, plane in w._planes.items()}
+    return replace(w, _planes=planes)
 
 
 def take_columns(w: QuantizedArray, columns: np.ndarray) -> QuantizedArray:
@@ -179,37 +170,23 @@ def take_columns(w: QuantizedArray, columns: np.ndarray) -> QuantizedArray:
     return replace(w, _order=new_place[w._order])
 
 
+@jax.jit
 def join_rows(parts: Sequence[QuantizedArray]) -> QuantizedArray:
     """Arrays of one format and column order, one below the other."""
-    return _join_rows(parts, lanes_for(sum(part.shape[-2] for part in parts)))
+    planes = jax.tree.map(lambda *same: jnp.concatenate(same, -1), *(w._planes for w in parts))
+    return replace(parts[0], _planes=planes)
 
 
 @partial(jax.jit, static_argnums=1)
-def _join_rows(parts: Sequence[QuantizedArray], lanes: int) -> QuantizedArray:
-    planes = jax.tree.map(lambda *same: jnp.concatenate(same, -1), *map(flat_planes, parts))
-    return replace(parts[0], _planes=parts[0]._layout.interleave(planes, lanes))
-
-
-def row_planes(w: QuantizedArray, rows: Array) -> Planes:
-    """Deinterleaved planes of the rows that a vector names. They must be in range."""
-    strip, lane = jnp.divmod(rows, w._any_plane.shape[-1])
-    picked = {
-        key: jnp.moveaxis(plane.at[..., strip, :, lane].get(mode="clip"), 0, -1)[..., None, :, :]
-        for key, plane in w._planes.items()
-    }
-    return w._layout.deinterleave(picked, w._columns, w._any_plane.shape[-1])
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _to_planes(blocks: Array, layout: Layout, lanes: int) -> Planes:
+def _to_planes(blocks: Array, layout: Layout) -> Planes:
     blocks = blocks.reshape(*blocks.shape[:-1], -1, layout.format.block_bytes)
     # The barrier makes the transpose a copy, after which every shift runs on whole vectors.
     source = {"bytes": lax.optimization_barrier(jnp.moveaxis(blocks, -3, -1))}
-    planes = file_layout(layout.format).repack(source, layout)
-    return layout.interleave(planes, lanes)
+    return layout.by_word(file_layout(layout.format).repack(source, layout))
 
 
 @jax.jit
 def _to_bytes(w: QuantizedArray) -> Array:
-    planes = w._layout.repack(flat_planes(w), file_layout(w._layout.format))
+    layout = w._layout
+    planes = layout.repack(layout.by_block(w._planes, w._columns), file_layout(layout.format))
     return jnp.moveaxis(planes["bytes"], -1, -3)

@@ -81,10 +81,12 @@ def gather_bits(words: Array, table: Table) -> Array:
 
 def element(word: Callable[[int], Array], word_bits: int, positions: np.ndarray) -> Array:
     """One row of `gather_bits`, from a function that fetches each word as uint32."""
-    parts = [
-        ((word(index) >> np.uint32(shift)) & np.uint32(2**length - 1)) << np.uint32(place)
-        for index, shift, length, place in runs(positions, word_bits)
-    ]
+    parts = []
+    for index, shift, length, place in runs(positions, word_bits):
+        bits, distance = word(index), np.uint32(abs(shift - place))
+        if distance:  # XLA keeps even a shift by zero
+            bits = bits >> distance if shift > place else bits << distance
+        parts.append(bits & np.uint32((2**length - 1) << place))
     return reduce(or_, parts)
 
 

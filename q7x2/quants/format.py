@@ -11,6 +11,7 @@ from jax import Array, lax
 from q7x2.quants.bits import Table
 
 # Formulas read one weight's fields as uint32 attributes, and its `position` in the block.
+# On a CPU, a shift by the same amount at every position becomes a branch: multiply instead.
 Fields = Any
 Formula = Callable[[Fields], Array]
 
@@ -83,9 +84,14 @@ def single(bits: Array) -> Array:
 
 
 def brain(bits: Array) -> Array:
-    return single(bits << 16)
+    return single(bits * np.uint32(1 << 16))
+
+
+def signed_as(values: Array, bits: Array) -> Array:
+    """`values`, negated where the highest bit of `bits` is set."""
+    return single(lax.bitcast_convert_type(values, jnp.uint32) ^ bits & np.uint32(1 << 31))
 
 
 def negated(values: Array, sign: Array) -> Array:
     """`values`, negated where the lowest bit of `sign` is set."""
-    return single(lax.bitcast_convert_type(values, jnp.uint32) ^ (sign << 31))
+    return signed_as(values, sign << 31)

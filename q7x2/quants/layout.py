@@ -6,8 +6,9 @@ case of one uint8 plane with one lane.
 
 For products, each *group* of 32 weights keeps its codes in one continuous bit stream (plane
 `codes`) and its sub-scales in another (`groups`); what several groups share is in `blocks`.
-A CPU stores them *interleaved*: record by record, then in strips of rows, then word by word. An
-accelerator has one long strip and is *word-major*, because a TPU tiles an array's last two axes.
+They are stored *by word*, `[..., words, rows]`: the first word of every group, then the second,
+and so on. A product then reads each word as one plain matrix, which a CPU's compiler vectorises
+and a TPU tiles without waste.
 """
 
 import math
@@ -18,7 +19,6 @@ from itertools import pairwise
 from operator import or_
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,7 +27,6 @@ from q7x2.quants.bits import Table, gather_bits, inverse
 from q7x2.quants.format import Format
 
 GROUP = 32
-CPU_LANES = 8
 TPU_SUBLANES = 8
 
 Planes = dict[str, Array]
@@ -89,44 +88,31 @@ class Layout:
             result[key] = reduce(or_, parts).astype(plane.dtype)
         return result
 
-    def interleave(self, planes: Planes, lanes: int) -> Planes:
-        """As stored: `[..., records, strips, words, lanes]`, or `[..., 1, 1, all words, lanes]`."""
-        stored = {}
-        for key, plane in planes.items():
-            *outer, blocks, words, rows = plane.shape
-            plane = plane.reshape(*outer, -1, words // self.records(key), rows // lanes, lanes)
-            if self.is_word_major(key, lanes):
-                plane = plane.swapaxes(-4, -2).reshape(*outer, 1, rows // lanes, -1, lanes)
-                stored[key] = _whole_tiles(plane, blocks * self.format.block_bytes)
-            else:
-                stored[key] = plane.swapaxes(-3, -2)
+    def by_word(self, planes: Planes) -> Planes:
+        """As stored. A plane that is not this layout's stays as it is."""
+        stored = dict(planes)
+        for key in self.planes:
+            *outer, blocks, _, rows = planes[key].shape
+            plane = planes[key].reshape(*outer, -1, self.record_words(key), rows).swapaxes(-3, -2)
+            row_bytes = blocks * self.format.block_bytes
+            stored[key] = _whole_tiles(plane.reshape(*outer, -1, rows), row_bytes)
         return stored
 
-    def deinterleave(self, stored: Planes, columns: int, lanes: int | None = None) -> Planes:
-        """For a part of the stored planes, `lanes` gives those of the whole."""
-        planes = {}
-        for key, plane in stored.items():
-            *outer, _, strips, words, width = plane.shape
-            if self.is_word_major(key, lanes or width):
-                words = self.record_words(key)
-                plane = plane[..., : words * self.row_records(key, columns), :]
-                plane = plane.reshape(*outer, strips, words, -1, width).swapaxes(-4, -2)
-            else:
-                plane = plane.swapaxes(-3, -2)
-            planes[key] = plane.reshape(*outer, -1, words * self.records(key), strips * width)
+    def by_block(self, stored: Planes, columns: int) -> Planes:
+        """The inverse of `by_word`."""
+        planes = dict(stored)
+        for key, plane in self.planes.items():
+            *outer, _, rows = stored[key].shape
+            shape = self.record_words(key), self.row_records(key, columns)
+            words = stored[key][..., : math.prod(shape), :].reshape(*outer, *shape, rows)
+            planes[key] = words.swapaxes(-3, -2).reshape(*outer, -1, plane.words, rows)
         return planes
-
-    def is_word_major(self, key: str, lanes: int) -> bool:
-        return lanes != CPU_LANES and key in self.planes
 
     def record_words(self, key: str) -> int:
         return self.planes[key].words // self.planes[key].records
 
-    def records(self, key: str) -> int:
-        return self.planes[key].records if key in self.planes else 1
-
     def row_records(self, key: str, columns: int) -> int:
-        return columns // self.format.block_size * self.records(key)
+        return columns // self.format.block_size * self.planes[key].records
 
     def values(self, planes: Planes) -> Array:
         """The weights, float32 `[..., blocks * block_size, lanes]`."""
@@ -144,11 +130,6 @@ class Layout:
         position = np.arange(format.block_size).reshape(*[1] * len(outer), *axes, 1)
         values = format.value_of(SimpleNamespace(**fields, position=position))
         return values.reshape(*outer[:-1], outer[-1] * format.block_size, lanes)
-
-
-def lanes_for(rows: int) -> int:
-    """A CPU prefetches best when one vector's words are adjacent; accelerators want long rows."""
-    return CPU_LANES if jax.default_backend() == "cpu" and rows % CPU_LANES == 0 else rows
 
 
 def _whole_tiles(plane: Array, row_bytes: int) -> Array:

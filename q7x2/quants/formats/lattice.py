@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from q7x2.quants.bits import Table, stream
-from q7x2.quants.format import Fields, Format, Formula, half, negated, number, signed
+from q7x2.quants.format import Fields, Format, Formula, half, number, signed_as
 from q7x2.quants.formats.scalar import f16
 
 
@@ -22,10 +22,13 @@ def grid(name: str) -> np.ndarray:
 
 def _grid_value(name: str, f: Fields) -> Array:
     # Four values come in one word, which spares three look-ups in four.
-    words = grid(name).view(np.uint32)
+    lowest = min(int(grid(name).min()), 0)
+    words = (grid(name) - lowest).view(np.uint32)
     word, byte = np.divmod(np.uint32(f.position) % np.uint32(4 * words.shape[1]), np.uint32(4))
     index = f.index * words.shape[1] + word
-    return signed(jnp.asarray(words.ravel()).at[index].get(mode="promise_in_bounds") >> 8 * byte, 8)
+    four = jnp.asarray(words.ravel()).at[index].get(mode="promise_in_bounds")
+    value = number(four >> 8 * byte & 255)
+    return value + lowest if lowest else value
 
 
 def _signed_point(name: str, *, parity: bool) -> Formula:
@@ -33,7 +36,7 @@ def _signed_point(name: str, *, parity: bool) -> Formula:
 
     def level(f: Fields) -> Array:
         signs = f.signs | (lax.population_count(f.signs) << 7) if parity else f.signs
-        return negated(_grid_value(name, f), signs >> np.uint32(f.position % 8))
+        return signed_as(_grid_value(name, f), signs << np.uint32(31 - f.position % 8))
 
     return level
 

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from q7x2.quants.bits import stream, striped
-from q7x2.quants.format import Fields, Format, half, number, single
+from q7x2.quants.format import Fields, Format, half, number, signed_as, single
 from q7x2.quants.formats.scalar import block_scale, f16
 
 IQ4_LEVELS = np.array(gguf.quants.IQ4_NL.kvalues, np.float32)
@@ -23,8 +23,8 @@ def _iq4_level(f: Fields) -> Array:
 
 def doubled_e2m1(f: Fields) -> Array:
     """Twice the FP4 value. The eight magnitudes are the hex digits of one constant."""
-    sign = single(f.codes << 28 & np.uint32(1 << 31) | 127 << 23)  # 1 or -1
-    return sign * number((np.uint32(0xC8643210) >> ((f.codes & 7) << 2)) & 15)
+    copies = f.codes * np.uint32(1 << 28 | 1 << 2)  # one for the sign, and one to pick a digit
+    return signed_as(number(np.uint32(0xC8643210) >> (copies & 28) & 15), copies)
 
 
 def e4m3(bits: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from q7x2.errors import ArgumentError
-from q7x2.quants.array import QuantizedArray, plane_values, row_planes
+from q7x2.quants.array import QuantizedArray, stored_values, take_rows
 from q7x2.quants.codec import checked_dtype
 from q7x2.quants.products.dense import product
 from q7x2.quants.products.experts import expert_product
@@ -62,7 +62,7 @@ def embed(w: QuantizedArray, ids: ArrayLike, dtype: DTypeLike = "float32") -> Ar
 def look_up(w: QuantizedArray, ids: Array, index: tuple[int, ...] = ()) -> Array:
     """`embed` in float32 for the table `w[index]`, on unchecked ids."""
     w, flat = w[index], ids.ravel()
-    rows = plane_values(w._layout, row_planes(w, flat)).T
+    rows = stored_values(w._layout, take_rows(w, flat)._planes, w._columns).T
     if w._order is not None:
         rows = rows[:, jnp.argsort(w._order)]
     in_range = (flat >= 0) & (flat < w.shape[0])

@@ -6,14 +6,13 @@ missing shift, and their sums absorb zero points and offsets.
 """
 
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import add
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from q7x2.quants.array import GAIN
 from q7x2.quants.bits import element, runs
 from q7x2.quants.format import number
 from q7x2.quants.products.matrix import Matrix
@@ -37,22 +36,22 @@ def fused_product(x: Array, matrix: Matrix) -> Array:
 
 
 def _product(x: Array, matrix: Matrix) -> Array:
-    shares = _group_products(x, matrix.tied_to(x))
-    partial = shares.reshape(-1, len(x) * matrix.rows)
+    shares = _group_products(x, matrix.tied_to(x)).reshape(len(x), -1, matrix.rows)
     # On a CPU, XLA gives `sum` and the arithmetic before it to a library that stores every
     # operand. A dot leaves the loop alone.
+    ones = jnp.ones(shares.shape[:2], shares.dtype)
     total = lax.platform_dependent(
-        partial, cpu=lambda p: jnp.ones(len(p), p.dtype) @ p, default=lambda p: p.sum(0)
+        shares, cpu=partial(jnp.einsum, "mg,mgn->mn", ones), default=partial(jnp.sum, axis=1)
     )
-    return total.reshape(shares.shape[2:]).swapaxes(0, 1).reshape(len(x), matrix.rows)
+    return total if (gain := matrix.gain()) is None else total * gain
 
 
 def _group_products(x: Array, matrix: Matrix) -> Array:
-    """Each group's share of the product: `[blocks, groups, strips, M, lanes]`."""
+    """Each group's share of the product: `[M, blocks, groups, rows]`."""
     layout = matrix.layout
     format, group = layout.format, layout.group
     sub_block = min(format.sub_block, group)
-    word = cache(lambda key, index: matrix.word(key, index).astype(jnp.uint32))
+    word = cache(lambda key, index: matrix.word(key, index)[None].astype(jnp.uint32))
     fields = [_FieldsAt(matrix, word, position) for position in range(group)]
     if format.level is None:
         levels, shrink = zip(*(_code_in_place(at) for at in fields), strict=True)
@@ -60,12 +59,12 @@ def _group_products(x: Array, matrix: Matrix) -> Array:
     else:
         levels, shrink, zero = tuple(format.level(at) for at in fields), (1.0,) * group, 0
 
-    x = x.reshape(len(x), -1, format.block_size // group, group).transpose(1, 2, 0, 3)
+    x = x.reshape(len(x), -1, format.block_size // group, group)
     sums = x.reshape(*x.shape[:-1], -1, sub_block) @ jnp.ones(sub_block, x.dtype)
     x = lax.optimization_barrier(x * np.array(shrink, np.float32).reshape(1, 1, 1, -1))
 
     def column(values: Array, index: int) -> Array:
-        return lax.index_in_dim(values, index, axis=3)[:, :, None]
+        return lax.index_in_dim(values, index, axis=3)
 
     shares = []
     for index, start in enumerate(range(0, group, sub_block)):
@@ -78,8 +77,7 @@ def _group_products(x: Array, matrix: Matrix) -> Array:
         if format.offset is not None:
             share -= format.offset(fields[start]) * column(sums, index)
         shares.append(share)
-    total = reduce(add, shares)
-    return total * matrix.word(GAIN, 0) if GAIN in matrix.weight._planes else total
+    return reduce(add, shares)
 
 
 class _FieldsAt:

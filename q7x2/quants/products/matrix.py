@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import layout as memory
 
-from q7x2.quants.array import QuantizedArray, plane_values
-from q7x2.quants.layout import CPU_LANES, Layout, Planes
+from q7x2.quants.array import GAIN, QuantizedArray, stored_values
+from q7x2.quants.layout import Layout, Planes
 
 Index = Array | int
-Spans = list[tuple[Index, int]]  # a start and a size for each axis
+TILE_ROWS = 128  # a tile has a multiple of this many rows
 
 
 @jax.tree_util.register_dataclass
@@ -45,35 +45,26 @@ class Matrix:
     def columns(self) -> int:
         return self.weight.shape[-1]
 
-    @property
-    def lanes(self) -> int:
-        return self.weight._any_plane.shape[-1]
-
     def word(self, key: str, word: int) -> Array:
-        """That word of each record of a plane: `[blocks, records, strips, 1, lanes]`."""
-        plane, records = self.weight._planes[key], self.layout.records(key)
-        if self.layout.is_word_major(key, self.lanes):
-            count = self.layout.row_records(key, self.columns)
-            part = self._slice(plane, -2, word * count, count)[0].swapaxes(0, 1)
-            return part.reshape(-1, records, part.shape[1], 1, part.shape[2])
-        # XLA would move a reshape of the slice into the arithmetic, and then fuse less of it.
-        first: Index = 0
-        blocks = plane.shape[-4] // records
-        for position, size in zip(self.index, plane.shape, strict=False):
-            first = first * size + position
-        plane = plane.reshape(-1, records, *plane.shape[-3:])
-        return self._slice(plane, -2, word, 1, [(first * blocks, blocks)])
+        """That word of each record of a plane: `[blocks, records, rows]`."""
+        count = self.layout.row_records(key, self.columns)
+        part = self._slice(self.weight._planes[key], word * count, count)
+        return part.reshape(-1, self.layout.planes[key].records, self.rows)
+
+    def gain(self) -> Array | None:
+        """Each row's multiplier, `[1, rows]`."""
+        planes = self.weight._planes
+        return self._slice(planes[GAIN], 0, 1) if GAIN in planes else None
 
     def values(self) -> Array:
         """Float32 `[K, rows]`, in stored column order."""
         planes = {
-            key: self._slice(plane, -2, 0, plane.shape[-2])
+            key: self._slice(plane, 0, plane.shape[-2])
             for key, plane in self.weight._planes.items()
         }
-        if self.lanes != CPU_LANES:
-            # An accelerator would otherwise rearrange the whole stack to suit a tile's decoding.
-            planes = lax.platform_dependent(planes, cpu=lambda same: same, default=_as_stored)
-        return plane_values(self.layout, self.layout.deinterleave(planes, self.columns, self.lanes))
+        # An accelerator would otherwise rearrange the whole stack to suit a tile's decoding.
+        planes = lax.platform_dependent(planes, cpu=lambda same: same, default=_as_stored)
+        return stored_values(self.layout, planes, self.columns)
 
     def reorder(self, x: Array) -> Array:
         """Activations `[..., K]` in stored column order."""
@@ -92,8 +83,7 @@ class Matrix:
     def map_tiles(self, product: Callable[["Matrix"], Array], weights: int) -> Array:
         """Join `product(tile)`, each `[M, tile rows]`, over tiles of about `weights` weights."""
         count = -(-self.rows * self.columns // weights)
-        unit = CPU_LANES if self.lanes == CPU_LANES else 128
-        size = -(-self.rows // (count * unit)) * unit
+        size = -(-self.rows // (count * TILE_ROWS)) * TILE_ROWS
         if size >= self.rows:
             return product(self)
 
@@ -106,22 +96,16 @@ class Matrix:
         result = jnp.zeros((part.shape[0], self.rows), part.dtype)
         return lax.fori_loop(0, -(-self.rows // size), write_tile, result)
 
-    def _slice(
-        self, plane: Array, axis: int, first: Index, count: int, leading: Spans | None = None
-    ) -> Array:
-        """This matrix's rows of a plane, and `count` entries from `first` along `axis`."""
-        spans = [(index, 1) for index in self.index] if leading is None else list(leading)
-        spans += [(0, size) for size in plane.shape[len(spans) :]]
-        spans[axis] = first if self.zero is None else first + self.zero, count
-        if plane.shape[-3] == 1:
-            spans[-1] = self.start, self.rows
-        else:
-            spans[-3] = self.start // self.lanes, self.rows // self.lanes
-        starts, sizes = [jnp.int32(start) for start, _ in spans], [size for _, size in spans]
-        part = lax.dynamic_slice(plane, starts, sizes, allow_negative_indices=False)
-        if self.zero is not None and count == plane.shape[axis] and part.dtype.kind == "u":
+    def _slice(self, plane: Array, first: int, count: int) -> Array:
+        """`count` of a plane's words from `first`, for this matrix's rows."""
+        starts = *self.index, first if self.zero is None else first + self.zero, self.start
+        sizes = *[1] * len(self.index), count, self.rows
+        part = lax.dynamic_slice(
+            plane, list(map(jnp.int32, starts)), sizes, allow_negative_indices=False
+        )
+        if self.zero is not None and count == plane.shape[-2] and part.dtype.kind == "u":
             part ^= self.zero.astype(part.dtype)  # XLA ignores an offset into a whole axis
-        return part if leading else part.reshape(sizes[len(self.index) :])
+        return part.reshape(count, self.rows)
 
 
 def _as_stored(planes: Planes) -> Planes:
