@@ -75,7 +75,7 @@ def abstract_model(config, recipe):
         return {share: q7x2.QuantizedArray.from_bytes(blocks, part.format)}
 
     _, spec, tensors = random_model(config, recipe)
-    with patch.object(stacking, "_stacked", stacked), patch("jax.default_backend", lambda: "gpu"):
+    with patch.object(stacking, "_stacked", stacked):
         return jax.eval_shape(lambda: assemble(spec, tensors, "bfloat16"))
 
 

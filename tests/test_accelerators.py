@@ -12,8 +12,7 @@ from tests.support.numeric import relative_error
 
 @pytest.fixture
 def as_accelerator(monkeypatch):
-    """Their layout, and their branch of every product."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    """Their branch of every product."""
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
 
 

@@ -1,6 +1,6 @@
 """Quantizing a model layer by layer, each on what the quantized layers before it produce."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -16,6 +16,8 @@ from q7x2.models.slots import model_slots
 from q7x2.models.spec import ModelSpec
 from q7x2.models.tensor import Tensor
 
+FIRST_TOKEN_SHARE = 7  # one for this many tokens of text
+
 
 class Shelf(Protocol):
     """Where finished blocks wait, out of memory and safe from a kill."""
@@ -25,11 +27,20 @@ class Shelf(Protocol):
     def get(self, name: str) -> np.ndarray: ...
 
 
+def first_tokens(chunks: np.ndarray) -> np.ndarray:
+    """A sample of the tokens, as texts of their own, `[n, 1]`.
+
+    Without BOS, any token may start a text, and must then become its attention sink. That takes a
+    path through the early layers which other tokens avoid, so ordinary chunks barely protect it.
+    """
+    return chunks.ravel()[::FIRST_TOKEN_SHARE, None]
+
+
 def quantize_layers(
     spec: ModelSpec,
     floats: Mapping[str, Tensor],
     plain: Mapping[str, Tensor],
-    training: np.ndarray,
+    training: Sequence[np.ndarray],
     held_out: np.ndarray,
     shelf: Shelf,
     *,

@@ -1,6 +1,6 @@
 """Calibration chunks on their way through a model that is in memory one layer at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -23,21 +23,23 @@ from q7x2.models.taps import Request
 from q7x2.models.tensor import Tensor
 from q7x2.models.weights import Model, Stack
 
-Inputs = dict[str, np.ndarray]  # taps of one chunk, without the batch axis
+Inputs = dict[str, np.ndarray]  # taps of one chunk, each `[tokens, ...]`
 _INPUT_TAPS = Request(("*.input", "experts.*"))
 
 
 class Stream:
-    """The residual streams of some chunks, before layer `layer`."""
+    """The residual streams of some chunks, each `[T]` or `[B, T]`, before layer `layer`."""
 
-    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], chunks: np.ndarray) -> None:
+    def __init__(
+        self, spec: ModelSpec, tensors: Mapping[str, Tensor], chunks: Iterable[np.ndarray]
+    ) -> None:
         slots = outer_slots(spec)
         outer = {name: tensors[name] for name in sorted(slots) if name in tensors}
         self.ends = Model(build_stack({0: outer}, slots), (), spec, "float32", ())
-        embedded = [_embed(self.ends, chunk[None]) for chunk in chunks]
+        embedded = [_embed(self.ends, np.atleast_2d(chunk)) for chunk in chunks]
         self.states = [state for state, _ in embedded]
         self.side_inputs = [side for _, side in embedded]
-        self.lent: list[dict[int, Store]] = [{} for _ in chunks]
+        self.lent: list[dict[int, Store]] = [{} for _ in embedded]
         self.layer = 0
 
     def weights(self, tensors: Mapping[str, Tensor]) -> Stack:
@@ -51,7 +53,7 @@ class Stream:
         """What the next layer's projections would get, chunk by chunk."""
         for index in range(len(self.states)):
             taps = _run(*self._arguments(weights, index), _INPUT_TAPS)
-            yield {name: np.asarray(value)[0] for name, value in taps.items()}
+            yield {name: _by_token(value) for name, value in taps.items()}
 
     def advance(self, weights: Stack) -> None:
         lends = getattr(self.ends.spec.layers[self.layer].mixer, "lends", None)
@@ -63,7 +65,7 @@ class Stream:
 
     def head_inputs(self) -> Iterator[Inputs]:
         for state in self.states:
-            yield {"output.input": np.asarray(_normed(self.ends, state))[0]}
+            yield {"output.input": _by_token(_normed(self.ends, state))}
 
     def logits(self) -> Iterator[Array]:
         return (_logits(self.ends, state) for state in self.states)
@@ -77,6 +79,10 @@ class Stream:
         borrowed = self.lent[index].get(getattr(spec.mixer, "borrows", -1))
         side = None if side is None else side[:, :, self.layer]
         return spec, weights, divisors, self.states[index], side, borrowed
+
+
+def _by_token(value: Array) -> np.ndarray:
+    return np.asarray(value).reshape(-1, *value.shape[2:])
 
 
 def _scope(model: Model, x: Array) -> Scope:
@@ -109,7 +115,7 @@ def _run(
     request: Request | None,
 ) -> Any:
     """The taps of a request, or else the results. What is not returned is not computed."""
-    positions, mask, spans = positions_of(x.shape[1], jnp.array([x.shape[1]]), None)
+    positions, mask, spans = positions_of(x.shape[1], jnp.full(len(x), x.shape[1]), None)
     rope = getattr(spec.mixer, "rope", None)
     rotations = {rope: rotation(rope, positions, spans, divisors)} if rope else {}
     context = layer_context(spec, rotations, None, 0, 0)

@@ -13,7 +13,7 @@ import numpy as np
 import q7x2
 from q7x2.arguments import checked_count
 from q7x2.calibration.divergence import mean_divergence
-from q7x2.calibration.layerwise import quantize_layers
+from q7x2.calibration.layerwise import first_tokens, quantize_layers
 from q7x2.calibration.own_text import DEFAULT_CHUNKS, SELF, own_chunks
 from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
 from q7x2.calibration.text import text_chunks
@@ -22,6 +22,7 @@ from q7x2.conversion.workspace import Workspace, open_workspace
 from q7x2.errors import ArgumentError
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.progress import progress_bar
+from q7x2.io.tokenizer import Tokenizer
 from q7x2.models.bindings import Bindings, bind
 from q7x2.models.checkpoint import Checkpoint, load_tokenizer
 from q7x2.models.loading import assemble, load
@@ -96,7 +97,7 @@ class Calibration:
             self._spec,
             self._floats,
             plain,
-            training,
+            [*training] if self._tokenizer.add_bos else [*training, first_tokens(training)],
             held_out,
             self._workspace,
             progress=self._progress,
@@ -123,6 +124,10 @@ class Calibration:
         return self._bindings.tensors
 
     @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(Path(self._checkpoint._origin))
+
+    @cached_property
     def _workspace(self) -> Workspace:
         stamps = [stamp(expand_home(path)) for path in self._inputs]
         folder = self._output.with_name(f"{self._output.name}.resume")
@@ -140,8 +145,7 @@ class Calibration:
     def _read(self) -> np.ndarray:
         """The sample's chunks. Of files, they are spread over all the text, and may be fewer."""
         count, seed = self._sample.chunks, self._sample.seed
-        tokenizer = load_tokenizer(Path(self._checkpoint._origin))
-        ctx = min(CHUNK_TOKENS, self._spec.context_length)
+        tokenizer, ctx = self._tokenizer, min(CHUNK_TOKENS, self._spec.context_length)
         if not self._sample.paths:
             return own_chunks(self._stand_in, tokenizer, count, ctx, seed, progress=self._progress)
         chunks = text_chunks(tokenizer, self._sample.paths, ctx)

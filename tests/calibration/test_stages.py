@@ -10,11 +10,13 @@ import q7x2
 from q7x2.calibration.allocation import Option, allocate
 from q7x2.calibration.divergence import divergence
 from q7x2.calibration.hessians import collect_moments
+from q7x2.calibration.layerwise import first_tokens
 from q7x2.calibration.rounding import _shrinkages, round_matrices
 from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
+from q7x2.calibration.streams import Stream
 from q7x2.models.bindings import bind
 from q7x2.models.loading import assemble
-from tests.support.numeric import random_tokens
+from tests.support.numeric import random_tokens, relative_error
 
 OPTIONS = st.dictionaries(
     st.text("abc", max_size=1),
@@ -58,6 +60,18 @@ def test_predicted_divergence_is_near_the_measured_one(tiny_routed):
         predicted = predicted_divergence(name, tensor, fishers[name], ["Q5_0"], 0)["Q5_0"]
         print(name, predicted / measured)
         assert measured / 3 < predicted < 3 * measured
+
+
+def test_first_tokens_reach_a_layer_as_texts_of_their_own(tiny_routed):
+    bindings, chunks = bind(q7x2.open_checkpoint(tiny_routed)), random_tokens(2, 28)
+    starts = first_tokens(chunks)
+    assert starts.shape == (8, 1)
+    assert set(starts.ravel()) <= set(chunks.ravel())
+    stream = Stream(bindings.spec, bindings.tensors, [starts])
+    (found,) = stream.inputs(stream.weights(bindings.tensors))
+    name = "ffn_down_exps.input"
+    _, taps = q7x2.tap(q7x2.forward, f"blk.0.{name}")(q7x2.load(tiny_routed), starts)
+    assert relative_error(found[name], taps[f"blk.0.{name}"][:, 0]) < 1e-5
 
 
 def test_experts_with_few_tokens_are_shrunk_harder_and_unreached_ones_stay_finite():
