@@ -34,7 +34,7 @@ class Sampler:
     def __call__(self, logits: Array, key: Array) -> Array:
         """One id from float32 `[V]`. Temperature comes first, then top-k, top-p and min-p."""
         if self.temperature is None:
-            return jnp.argmax(logits).astype(jnp.int32)
+            return _first_highest(logits)
         ids = jnp.arange(len(logits), dtype=jnp.int32)
         if self.top_k is not None and self.top_k < len(logits):
             logits, ids = lax.top_k(logits, self.top_k)
@@ -43,7 +43,14 @@ class Sampler:
         floor = jnp.float32(0) if self.top_p is None else _nucleus_floor(odds, self.top_p)
         if self.min_p is not None:
             floor = jnp.maximum(floor, self.min_p)
-        return ids[jax.random.categorical(key, jnp.where(odds >= floor, logits, -jnp.inf))]
+        noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
+        return ids[_first_highest(jnp.where(odds >= floor, noisy, -jnp.inf))]
+
+
+def _first_highest(scores: Array) -> Array:
+    """`argmax`, which a CPU would take one value at a time. Float32 holds any id exactly."""
+    ids = jnp.arange(len(scores), dtype=jnp.float32)
+    return jnp.where(scores == scores.max(), ids, ids[-1]).min().astype(jnp.int32)
 
 
 def _nucleus_floor(odds: Array, share: Array) -> Array:

@@ -21,14 +21,24 @@ def grid(name: str) -> np.ndarray:
 
 
 def _grid_value(name: str, f: Fields) -> Array:
-    # Four values come in one word, which spares three look-ups in four.
-    lowest = min(int(grid(name).min()), 0)
-    words = (grid(name) - lowest).view(np.uint32)
-    word, byte = np.divmod(np.uint32(f.position) % np.uint32(4 * words.shape[1]), np.uint32(4))
-    index = f.index * words.shape[1] + word
-    four = jnp.asarray(words.ravel()).at[index].get(mode="promise_in_bounds")
-    value = number(four >> 8 * byte & 255)
+    """Look-ups cost more than all the rest, so one word holds a whole point."""
+    points = grid(name)
+    if points.shape[1] == 4:
+        return number(_digit(points, 8, f))
+    # Points of eight have three levels. A digit says where its level lies in one constant.
+    levels, ranks = np.unique(points, return_inverse=True)
+    lowest = min(int(levels[0]), 0)
+    packed = sum(int(level - lowest) << 6 * rank for rank, level in enumerate(levels))
+    value = number(np.uint32(packed) >> _digit(6 * ranks.reshape(points.shape), 4, f) & 63)
     return value + lowest if lowest else value
+
+
+def _digit(table: np.ndarray, bits: int, f: Fields) -> Array:
+    """A weight's entry in the row of `table` that its index picks. A row fills 32 bits."""
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)
+    words = (table.astype(np.uint32) << shifts).sum(1, dtype=np.uint32)
+    word = jnp.asarray(words).at[f.index].get(mode="promise_in_bounds")
+    return word >> shifts[f.position % len(shifts)] & np.uint32(2**bits - 1)
 
 
 def _signed_point(name: str, *, parity: bool) -> Formula:

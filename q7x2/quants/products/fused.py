@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial, reduce
 from operator import add
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +19,7 @@ from q7x2.quants.format import number
 from q7x2.quants.products.matrix import Matrix
 
 TILE_WEIGHTS = 1 << 25  # keeps the per-group sums at 4 MB
-LOOK_UP_TILE_WEIGHTS = 1 << 21  # XLA stores what a lattice format looks up in its grid
+LOOK_UP_TILE_WEIGHTS = 1 << 23  # XLA copies some of a lattice format's words
 CHAIN = 8  # multiply-adds in one dependency chain
 
 
@@ -91,7 +92,18 @@ class _FieldsAt:
         key, plane = next(item for item in self.layout.planes.items() if name in item[1].fields)
         owners = format.owners.get(name)
         index = self.position // format.span(name) if owners is None else owners[self.position]
-        return element(lambda i: self.word(key, i), plane.word_bits, plane.fields[name][index])
+        bits = element(lambda i: self.word(key, i), plane.word_bits, plane.fields[name][index])
+        return _disguised(bits, np.uint32(self.position + 1)) if name == "index" else bits
+
+
+@jax.jit
+def _disguised(index: Array, mask: Array) -> Array:
+    """`index`, in a form that LLVM sees through and XLA does not.
+
+    On a CPU, XLA stores a look-up that several weights share, in a slow loop of its own. With one
+    for each weight, they stay in the product's loop, where LLVM merges them again.
+    """
+    return lax.platform_dependent(cpu=lambda: index | index & mask, default=lambda: index)
 
 
 def _code_in_place(at: _FieldsAt) -> tuple[Array, float]:
