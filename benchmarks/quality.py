@@ -13,18 +13,23 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import gmean
 
 import q7x2
 from benchmarks.peer import Peer
 from q7x2.calibration.text import text_chunks
 
+PEER = "llama-quantize"
 # q7x2's flags for each contender, from the recipe, the imatrix and the size of the peer's file.
 CONTENDERS = {
     "recipe": "--quant {recipe} --imatrix {imatrix}",
     "feedback": "--quant {recipe} --calibrate self",
+    "planned": "--size {size} --imatrix {imatrix}",
     "sized": "--size {size} --calibrate self",
 }
 
@@ -72,6 +77,26 @@ class Judge:
         return np.load(self.store, mmap_mode="r")
 
 
+def plot(curves, title, path):
+    """`curves` maps each tool to its files: a recipe, a size and a mean divergence."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for tool, files in curves.items():
+        recipes, sizes, scores = zip(*sorted(files, key=itemgetter(1)), strict=True)
+        megabytes = np.array(sizes) / 1e6
+        axes.semilogy(megabytes, scores, "o-", label=tool)
+        if tool == PEER:
+            for recipe, *point in zip(recipes, megabytes, scores, strict=True):
+                axes.annotate(recipe, point, (5, 4), textcoords="offset points", size=8)
+    axes.set(title=title, xlabel="File size, MB", ylabel="KL divergence, geometric mean")
+    axes.margins(0.08)
+    axes.grid(which="both", alpha=0.2)
+    axes.legend()
+    figure.savefig(path, dpi=120)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", type=Path, help="a float GGUF")
@@ -81,6 +106,7 @@ def main():
     parser.add_argument("--texts", type=Path, nargs="+", required=True, help="to score on")
     parser.add_argument("--chunks", type=int, default=16, help="of each text")
     parser.add_argument("--ours", nargs="*", choices=CONTENDERS, default=["sized"])
+    parser.add_argument("--plot", type=Path, help="draw size against divergence in this file")
     options = parser.parse_args()
     model, work, ours = options.model, options.work, (sys.executable, "-m", "q7x2")
     work.mkdir(parents=True, exist_ok=True)
@@ -100,25 +126,29 @@ def main():
     ]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
 
-    def report(path, run, baseline=None):
+    curves = defaultdict(list)
+
+    def report(tool, recipe, path, run, baseline=None):
         scores = np.array([judge.divergence(path) for judge in judges])
         ratios = scores / (scores if baseline is None else baseline)
         cells = [f"{score:.4f} ({ratio:.3f})" for score, ratio in zip(scores, ratios, strict=True)]
-        mean = ratios.prod() ** (1 / len(ratios))
-        row = [path.stem, f"{path.stat().st_size:,}", *cells, f"{mean:.3f}"]
+        curves[tool].append((recipe, path.stat().st_size, gmean(scores)))
+        row = [path.stem, f"{path.stat().st_size:,}", *cells, f"{gmean(ratios):.3f}"]
         print(f"| {' | '.join(row)} | {run['minutes']:.1f} | {run['GB']:.1f} |", flush=True)
         return scores
 
     for recipe in options.recipes:
         theirs = work / f"{model.stem}.{recipe}.llama.gguf"
-        baseline = report(
-            theirs, made(theirs, "llama-quantize", "--imatrix", imatrix, model, theirs, recipe)
-        )
+        run = made(theirs, PEER, "--imatrix", imatrix, model, theirs, recipe)
+        baseline = report(PEER, recipe, theirs, run)
         for name in options.ours:
             path = work / f"{model.stem}.{recipe}.{name}.gguf"
             facts = {"recipe": recipe, "imatrix": imatrix, "size": theirs.stat().st_size}
             flags = [word.format(**facts) for word in CONTENDERS[name].split()]
-            report(path, made(path, *ours, "convert", model, "-o", path, *flags), baseline)
+            run = made(path, *ours, "convert", model, "-o", path, *flags)
+            report(f"q7x2, {name}", recipe, path, run, baseline)
+    if options.plot:
+        plot(curves, model.stem, options.plot)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from q7x2.quants.products import checked_ids
 # Few shapes mean few compilations: prompts go in by chunks of three sizes, and capacities double.
 SHORT_CHUNK, LONG_CHUNK = 64, 512
 MOST_CHUNK_TOKENS = 2048  # in all rows, which bounds scratch memory
-LEAST_CAPACITY = 1024  # tokens in all rows
+LEAST_CAPACITY = 512  # tokens in all rows
 
 Prompt = Sequence[int] | ArrayLike
 
