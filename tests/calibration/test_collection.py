@@ -46,7 +46,9 @@ def test_padding_is_masked(model, tiny_routed, chunks):
 def test_the_head_is_not_computed(model, chunks):
     arguments = (model, chunks[:1], np.array([CTX], np.int32), ("blk.*.*.input",))
     program = collection._chunk_sums.lower(*arguments).as_text()
-    assert f"{CTX}x{model.spec.vocab_size}x" not in program
+    logits = f"1x{CTX}x{model.spec.vocab_size}xf32"
+    assert logits in jax.jit(q7x2.forward).lower(model, chunks[:1]).as_text()
+    assert logits not in program
 
 
 def test_a_tied_head_gets_no_entry(model, chunks):
