@@ -31,6 +31,7 @@ from q7x2.models.loading import assemble
 
 MOST_SCRATCH, MOST_READ = 0.05, 1.3
 MODELS = {"llama-3-8b": ("Q4_K_M", 1), "gpt-oss-20b": ("MXFP4_MOE", 2)}  # recipe, kinds of layer
+FORMATS = "Q4_0", "Q8_0", "Q4_K", "IQ4_XS", "MXFP4"
 H100 = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -79,13 +80,16 @@ def abstract_model(config, recipe):
         return jax.eval_shape(lambda: assemble(spec, tensors, "bfloat16"))
 
 
+def placed(device, *arguments):
+    place = jax.sharding.SingleDeviceSharding(device)
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place), arguments
+    )
+
+
 def compiled_step(model, device, tokens, capacity, options=None):
     cache = jax.eval_shape(lambda: q7x2.init_cache(model, max_tokens=capacity))
-    place = jax.sharding.SingleDeviceSharding(device)
-    arguments = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
-        (model, jax.ShapeDtypeStruct((1, tokens), jnp.int32), cache),
-    )
+    arguments = placed(device, model, jax.ShapeDtypeStruct((1, tokens), jnp.int32), cache)
     step = jax.jit(q7x2.step, donate_argnames="cache", static_argnames="last_only")
     return step.lower(*arguments, last_only=True).compile(options), cache
 
@@ -132,9 +136,19 @@ def check(name, device):
     return decode < MOST_SCRATCH * model.nbytes and (moved is None or moved <= MOST_READ)
 
 
+def stores_weights(format, device, rows=14336, columns=4096):
+    """Whether a product for four rows takes as much scratch memory as the matrix in bfloat16."""
+    blocks = jax.ShapeDtypeStruct((rows, byte_count("a row", format, (columns,))), jnp.uint8)
+    w = jax.eval_shape(lambda data: q7x2.QuantizedArray.from_bytes(data, format), blocks)
+    x = jax.ShapeDtypeStruct((4, columns), jnp.bfloat16)
+    program = jax.jit(q7x2.linear).lower(*placed(device, x, w)).compile()
+    return program.memory_analysis().temp_size_in_bytes >= 2 * rows * columns
+
+
 if __name__ == "__main__":
     target = absent_device(sys.argv[1])
     print("| Model | Weights, MB | Decode scratch | Prefill scratch | Bytes moved / needed |")
     print("|---" * 5 + "|")
     failed = [name for name in MODELS if not check(name, target)]
+    failed += [format for format in FORMATS if stores_weights(format, target)]
     assert not failed, f"Too much scratch memory or traffic: {failed}"

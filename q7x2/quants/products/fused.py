@@ -6,7 +6,7 @@ missing shift, and their sums absorb zero points and offsets.
 """
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from operator import add
 
 import jax
@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from q7x2.quants.bits import element, runs
 from q7x2.quants.format import number
-from q7x2.quants.products.matrix import Matrix
+from q7x2.quants.products.matrix import Matrix, row_major
 
 TILE_WEIGHTS = 1 << 25  # keeps the per-group sums at 4 MB
 LOOK_UP_TILE_WEIGHTS = 1 << 23  # XLA copies some of a lattice format's words
@@ -37,14 +37,21 @@ def fused_product(x: Array, matrix: Matrix) -> Array:
 
 
 def _product(x: Array, matrix: Matrix) -> Array:
-    shares = _group_products(x, matrix.tied_to(x)).reshape(len(x), -1, matrix.rows)
-    # On a CPU, XLA gives `sum` and the arithmetic before it to a library that stores every
-    # operand. A dot leaves the loop alone.
-    ones = jnp.ones(shares.shape[:2], shares.dtype)
-    total = lax.platform_dependent(
-        shares, cpu=partial(jnp.einsum, "mg,mgn->mn", ones), default=partial(jnp.sum, axis=1)
-    )
+    shares = _group_products(x, matrix.tied_to(x))
+    total = lax.platform_dependent(shares, cpu=_sum_by_dot, default=_sum_in_place)
     return total if (gain := matrix.gain()) is None else total * gain
+
+
+def _sum_by_dot(shares: Array) -> Array:
+    """On a CPU, XLA gives `sum` and the arithmetic before it to a library that stores every
+    operand. A dot leaves the loop alone."""
+    shares = shares.reshape(len(shares), -1, shares.shape[-1])
+    return jnp.einsum("mg,mgn->mn", jnp.ones(shares.shape[:2], shares.dtype), shares)
+
+
+def _sum_in_place(shares: Array) -> Array:
+    """A GPU would otherwise bring the summed axes innermost, and store every transposed term."""
+    return row_major(shares).sum((1, 2))
 
 
 def _group_products(x: Array, matrix: Matrix) -> Array:
@@ -52,7 +59,7 @@ def _group_products(x: Array, matrix: Matrix) -> Array:
     layout = matrix.layout
     format, group = layout.format, layout.group
     sub_block = min(format.sub_block, group)
-    word = cache(lambda key, index: matrix.word(key, index)[None].astype(jnp.uint32))
+    word = _word_reader(x, matrix)
     fields = [_FieldsAt(matrix, word, position) for position in range(group)]
     if format.level is None:
         levels, shrink = zip(*(_code_in_place(at) for at in fields), strict=True)
@@ -79,6 +86,19 @@ def _group_products(x: Array, matrix: Matrix) -> Array:
             share -= format.offset(fields[start]) * column(sums, index)
         shares.append(share)
     return reduce(add, shares)
+
+
+def _word_reader(x: Array, matrix: Matrix) -> Callable[[str, int], Array]:
+    """Reads one word of each record, as uint32 `[M or 1, blocks, records, rows]`."""
+    read = cache(lambda key, index: matrix.word(key, index)[None].astype(jnp.uint32))
+    if len(x) == 1:
+        return read
+    # A GPU stores the decoded weights that rows share, so each row seems to have its own.
+    first = x[:, 0, None, None, None]
+    zeros = lax.platform_dependent(
+        first, cpu=lambda a: jnp.zeros(a.shape, bool), default=lambda a: a < a
+    )
+    return cache(lambda key, index: read(key, index) ^ zeros)
 
 
 class _FieldsAt:

@@ -108,8 +108,10 @@ class Matrix:
         return part.reshape(count, self.rows)
 
 
+def row_major(array: Array) -> Array:
+    """`array`, with its order in memory pinned."""
+    return memory.with_layout_constraint(array, memory.Layout(tuple(range(array.ndim))))
+
+
 def _as_stored(planes: Planes) -> Planes:
-    return {
-        key: memory.with_layout_constraint(plane, memory.Layout(tuple(range(plane.ndim))))
-        for key, plane in planes.items()
-    }
+    return {key: row_major(plane) for key, plane in planes.items()}
