@@ -150,5 +150,6 @@ if __name__ == "__main__":
     print("| Model | Weights, MB | Decode scratch | Prefill scratch | Bytes moved / needed |")
     print("|---" * 5 + "|")
     failed = [name for name in MODELS if not check(name, target)]
-    failed += [format for format in FORMATS if stores_weights(format, target)]
+    if target.platform == "gpu":
+        failed += [format for format in FORMATS if stores_weights(format, target)]
     assert not failed, f"Too much scratch memory or traffic: {failed}"

@@ -10,17 +10,15 @@ from tests.support.blocks import expected_values, tame_blocks
 from tests.support.numeric import relative_error
 
 
-@pytest.fixture
-def as_accelerator(monkeypatch):
-    """Their branch of every product."""
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
-
-
-@pytest.mark.usefixtures("as_accelerator")
+@pytest.mark.parametrize(("platform", "rows"), [("cuda", 56), ("tpu", 72)])
 @pytest.mark.parametrize(("format", "columns"), [("Q4_K", 768), ("MXFP4", 2880)])
-def test_their_products_agree_with_numpy(format, columns):
+def test_their_products_agree_with_numpy(format, columns, platform, rows, monkeypatch):
+    def their_branch(*operands, default, **branches):
+        return branches.get(platform, default)(*operands)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", their_branch)
     # No other test has these shapes, so none shares a trace with this one.
-    blocks = tame_blocks(format, 3, 56, columns)
+    blocks = tame_blocks(format, 3, rows, columns)
     w, dense = q7x2.QuantizedArray.from_bytes(blocks, format), expected_values(blocks, format)
     np.testing.assert_array_equal(w.to_bytes(), blocks)
     np.testing.assert_array_equal(q7x2.embed(w[1], [55, 2]), dense[1, [55, 2]])

@@ -38,7 +38,7 @@ def fused_product(x: Array, matrix: Matrix) -> Array:
 
 def _product(x: Array, matrix: Matrix) -> Array:
     shares = _group_products(x, matrix.tied_to(x))
-    total = lax.platform_dependent(shares, cpu=_sum_by_dot, default=_sum_in_place)
+    total = lax.platform_dependent(shares, cpu=_sum_by_dot, tpu=_sum_flat, default=_sum_in_place)
     return total if (gain := matrix.gain()) is None else total * gain
 
 
@@ -47,6 +47,10 @@ def _sum_by_dot(shares: Array) -> Array:
     operand. A dot leaves the loop alone."""
     shares = shares.reshape(len(shares), -1, shares.shape[-1])
     return jnp.einsum("mg,mgn->mn", jnp.ones(shares.shape[:2], shares.dtype), shares)
+
+
+def _sum_flat(shares: Array) -> Array:
+    return shares.reshape(len(shares), -1, shares.shape[-1]).sum(1)
 
 
 def _sum_in_place(shares: Array) -> Array:
@@ -96,7 +100,7 @@ def _word_reader(x: Array, matrix: Matrix) -> Callable[[str, int], Array]:
     # A GPU stores the decoded weights that rows share, so each row seems to have its own.
     first = x[:, 0, None, None, None]
     zeros = lax.platform_dependent(
-        first, cpu=lambda a: jnp.zeros(a.shape, bool), default=lambda a: a < a
+        cuda=lambda: first < first, default=lambda: jnp.zeros(first.shape, bool)
     )
     return cache(lambda key, index: read(key, index) ^ zeros)
 
