@@ -4,7 +4,9 @@ Each says which versions of JAX need it; "all" means 0.10 and 0.12. `tests/test_
 small programs with and without them, and fails when one stops working or stops being needed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, TypeVar
 
@@ -81,6 +83,26 @@ def _known(wanted: dict[str, Any]) -> dict[str, Any]:
     if accepts(wanted):
         return wanted
     return {key: value for key, value in wanted.items() if accepts({key: value})}
+
+
+_TRACED_FOR: ContextVar[str | None] = ContextVar("platform", default=None)
+
+
+def by_platform(x: Array, **branches: Callable[[Array], Array]) -> Array:
+    """`lax.platform_dependent`, which Mosaic GPU cannot lower, also for use in a kernel."""
+    if (platform := _TRACED_FOR.get()) is None:
+        return lax.platform_dependent(x, **branches)
+    return branches.get(platform, branches["default"])(x)
+
+
+@contextmanager
+def traced_for(platform: str) -> Iterator[None]:
+    """Within this, `by_platform` traces one platform's branch alone."""
+    token = _TRACED_FOR.set(platform)
+    try:
+        yield
+    finally:
+        _TRACED_FOR.reset(token)
 
 
 def has_bfloat16() -> bool:

@@ -1,6 +1,8 @@
 import os
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPT_IN = {
@@ -66,6 +68,8 @@ def hub(tmp_path, monkeypatch):
 
 def pytest_collection_modifyitems(config, items):
     off = [marker for marker in OPT_IN if not config.getoption(f"--{marker}")]
+    if Version(version("jax")) < Version("0.12"):
+        off.append("newest")
     opt_in = [item for item in items if any(map(item.get_closest_marker, off))]
     config.hook.pytest_deselected(items=opt_in)
     items[:] = [item for item in items if item not in opt_in]

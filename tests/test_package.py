@@ -13,6 +13,7 @@ ROOT = Path(q7x2.__file__).parent
 ORDER = [
     "errors",
     "arguments",
+    "caches",
     "xla",
     "deferred",
     "meshes",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import q7x2
+from q7x2.caches import cache_folder
 from q7x2.io.terminal import printable
 
 if TYPE_CHECKING:
@@ -116,10 +117,7 @@ def note(text: str) -> None:
 
 def use_compilation_cache() -> None:
     """Keep compiled programs between runs, unless JAX's own variables say otherwise."""
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "q7x2" / "xla"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # a read-only or missing home only costs time
+    if (folder := cache_folder("xla")) is None:
         return
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from q7x2 import xla
 from q7x2.quants.bits import Table
 
 # Formulas read one weight's fields as uint32 attributes, and its `position` in the block.
@@ -23,6 +24,9 @@ class Format:
     A field of `count` elements gives each to `block_size / count` adjacent weights, unless
     `owners` lists the element of every weight. Without a `level` formula, the level is
     `codes - zero`; `signed` says that the file holds that difference in two's complement.
+
+    A field named `signs` negates the formula's levels: each element has a bit for each of eight
+    weights. If it has only seven bits, the eighth makes the number of negated levels even.
     """
 
     name: str
@@ -44,11 +48,20 @@ class Format:
     def bits_per_weight(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
+    @property
+    def has_parity(self) -> bool:
+        return self.fields["signs"].shape[1] == 7
+
     def span(self, name: str) -> int:
         """How many adjacent weights share an element of a field."""
         return 1 if name in self.owners else self.block_size // len(self.fields[name])
 
     def level_of(self, fields: Fields) -> Array:
+        if self.level is not None and "signs" in self.fields:
+            signs = fields.signs
+            if self.has_parity:
+                signs |= lax.population_count(signs) << 7
+            return signed_as(self.level(fields), signs << np.uint32(31 - fields.position % 8))
         if self.level is not None:
             return self.level(fields)
         if self.signed:
@@ -76,7 +89,21 @@ def signed(bits: Array, width: int) -> Array:
 
 
 def half(bits: Array) -> Array:
+    """A float16. Small scales are subnormal, and a TPU's own conversion may flush those to zero."""
+    return xla.by_platform(bits, tpu=_assembled_half, default=_converted_half)
+
+
+def _converted_half(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+
+
+def _assembled_half(bits: Array) -> Array:
+    """From integers and normal float32 values alone."""
+    magnitude = bits & 0x7FFF
+    size = lax.bitcast_convert_type(magnitude, jnp.int32)
+    rebias = jnp.where(size < 0x7C00, np.uint32(112 << 23), np.uint32(224 << 23))  # or not finite
+    value = jnp.where(size < 0x400, number(magnitude) * 2**-24, single((magnitude << 13) + rebias))
+    return signed_as(value, bits << 16)
 
 
 def single(bits: Array) -> Array:

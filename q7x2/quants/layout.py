@@ -12,9 +12,9 @@ and a TPU tiles without waste.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import pairwise
 from operator import or_
 from types import SimpleNamespace
@@ -23,7 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from q7x2.quants.bits import Table, gather_bits, inverse
+from q7x2 import xla
+from q7x2.quants.bits import Table, element, gather_bits, inverse
 from q7x2.quants.format import Format
 
 GROUP = 32
@@ -95,8 +96,8 @@ class Layout:
         for key in self.planes:
             *outer, blocks, _, rows = planes[key].shape
             plane = planes[key].reshape(*outer, -1, self.record_words(key), rows).swapaxes(-3, -2)
-            row_bytes = blocks * self.format.block_bytes
-            stored[key] = _whole_tiles(plane.reshape(*outer, -1, rows), row_bytes)
+            plane = _whole_tiles(plane, row_bytes=blocks * self.format.block_bytes)
+            stored[key] = plane.reshape(*outer, -1, rows)
         return stored
 
     def by_block(self, stored: Planes, columns: int) -> Planes:
@@ -104,8 +105,8 @@ class Layout:
         planes = dict(stored)
         for key, plane in self.planes.items():
             *outer, _, rows = stored[key].shape
-            shape = self.record_words(key), self.row_records(key, columns)
-            words = stored[key][..., : math.prod(shape), :].reshape(*outer, *shape, rows)
+            words = stored[key].reshape(*outer, self.record_words(key), -1, rows)
+            words = words[..., : self.row_records(key, columns), :]
             planes[key] = words.swapaxes(-3, -2).reshape(*outer, -1, plane.words, rows)
         return planes
 
@@ -133,15 +134,40 @@ class Layout:
         return values.reshape(*outer[:-1], outer[-1] * format.block_size, lanes)
 
 
+class FieldsAt:
+    """The fields of the weights at one position of every group, for a format's formulas.
+
+    `word(key, index)` reads that word of each of a plane's records, as uint32.
+    """
+
+    def __init__(self, layout: Layout, word: Callable[[str, int], Array], position: int) -> None:
+        self.layout, self.word, self.position = layout, word, position
+
+    def place(self, name: str) -> tuple[str, np.ndarray]:
+        """The plane that holds a field, and where its bits lie in a record."""
+        format = self.layout.format
+        key, plane = next(item for item in self.layout.planes.items() if name in item[1].fields)
+        owners = format.owners.get(name)
+        index = self.position // format.span(name) if owners is None else owners[self.position]
+        return key, plane.fields[name][index]
+
+    def __getattr__(self, name: str) -> Array:
+        key, place = self.place(name)
+        bits = element(partial(self.word, key), self.layout.planes[key].word_bits, place)
+        return xla.disguised(bits, np.uint32(self.position + 1)) if name == "index" else bits
+
+
 def _whole_tiles(plane: Array, row_bytes: int) -> Array:
-    """Pad the words to whole TPU tiles, if that adds under 1% to a row.
+    """Pad the records of `[..., words, records, rows]` to whole TPU tiles, if that adds under 1%.
 
     A TPU would otherwise tile the experts' axis instead, and copy the stack back at every step.
     """
-    spare = -plane.shape[-2] % TPU_SUBLANES
-    if plane.dtype.itemsize == 1 and (plane.shape[-2] + spare) % (4 * TPU_SUBLANES) == 0:
-        spare += TPU_SUBLANES  # or bytes get taller tiles, which a dynamic slice cannot read
-    if 100 * spare * plane.dtype.itemsize >= row_bytes:
+    words, records, _ = plane.shape[-3:]
+    unit = TPU_SUBLANES // math.gcd(words, TPU_SUBLANES)
+    spare = -records % unit
+    if plane.dtype.itemsize == 1 and words * (records + spare) % (4 * TPU_SUBLANES) == 0:
+        spare += unit  # or bytes get taller tiles, which a dynamic slice cannot read
+    if 100 * words * spare * plane.dtype.itemsize >= row_bytes:
         return plane
     return jnp.pad(plane, [*[(0, 0)] * (plane.ndim - 2), (0, spare), (0, 0)])
 

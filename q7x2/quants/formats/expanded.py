@@ -78,8 +78,7 @@ def _signs(levels: Array) -> Array:
 def _iq3_xxs() -> Expansion:
     def level(f: Fields) -> Array:
         """4, 12, ..., 52 and then 62. As in the file, the eighth sign follows from the others."""
-        magnitude = jnp.where(f.ranks == 7, np.float32(62), 8 * number(f.ranks) + 4)
-        return lattice.with_sign(magnitude, f, parity=True)
+        return jnp.where(f.ranks == 7, np.float32(62), 8 * number(f.ranks) + 4)
 
     format = _respelled(lattice.IQ3_XXS, {"ranks": (256, 3), "signs": (32, 7)}, level=level)
     return Expansion(format, lambda x: {"ranks": jnp.abs(x) // 8, "signs": _signs(x)})
@@ -87,7 +86,7 @@ def _iq3_xxs() -> Expansion:
 
 def _iq2(source: Format) -> Expansion:
     def level(f: Fields) -> Array:
-        return lattice.with_sign(_by_trit(f, 8, 25, 43), f, parity=False)
+        return _by_trit(f, 8, 25, 43)
 
     def spell(levels: Array) -> dict[str, Array]:
         return {"trits": _fractions(jnp.abs(levels) // 17), "signs": _signs(levels)}

@@ -1,14 +1,14 @@
 """GGUF's 1- to 3-bit formats, whose indices pick four or eight weights at once from a grid."""
 
-from functools import cache
+from functools import cache, partial
 
 import gguf
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from q7x2.quants.bits import Table, stream
-from q7x2.quants.format import Fields, Format, Formula, half, number, signed_as
+from q7x2.quants.format import Fields, Format, Formula, half, number
 from q7x2.quants.formats.scalar import f16
 
 
@@ -41,16 +41,6 @@ def _digit(table: np.ndarray, bits: int, f: Fields) -> Array:
     return word >> shifts[f.position % len(shifts)] & np.uint32(2**bits - 1)
 
 
-def with_sign(magnitude: Array, f: Fields, *, parity: bool) -> Array:
-    """Apply a weight's sign bit. With `parity`, the eighth sign makes the count even."""
-    signs = f.signs | (lax.population_count(f.signs) << 7) if parity else f.signs
-    return signed_as(magnitude, signs << np.uint32(31 - f.position % 8))
-
-
-def _signed_point(name: str, *, parity: bool) -> Formula:
-    return lambda f: with_sign(_grid_value(name, f), f, parity=parity)
-
-
 def iq1_shift(f: Fields) -> Array:
     return 0.125 - 0.25 * number(f.shift)
 
@@ -79,7 +69,7 @@ IQ2_XXS = Format(
         "scales": _XXS_EXTRAS[:, 28:],
     },
     _odd_scale(1 / 8),
-    level=_signed_point("IQ2_XXS", parity=True),
+    level=partial(_grid_value, "IQ2_XXS"),
 )
 IQ2_XS = Format(
     "IQ2_XS",
@@ -91,7 +81,7 @@ IQ2_XS = Format(
         "scales": stream(66, 16, 4),
     },
     _odd_scale(1 / 8),
-    level=_signed_point("IQ2_XS", parity=True),
+    level=partial(_grid_value, "IQ2_XS"),
     sub_block=16,
 )
 IQ2_S = Format(
@@ -104,7 +94,7 @@ IQ2_S = Format(
         "scales": stream(74, 16, 4),
     },
     _odd_scale(1 / 8),
-    level=_signed_point("IQ2_S", parity=False),
+    level=partial(_grid_value, "IQ2_S"),
     sub_block=16,
 )
 IQ3_XXS = Format(
@@ -117,7 +107,7 @@ IQ3_XXS = Format(
         "scales": stream(66, 8, 32)[:, 28:],
     },
     _odd_scale(1 / 4),
-    level=_signed_point("IQ3_XXS", parity=True),
+    level=partial(_grid_value, "IQ3_XXS"),
 )
 IQ3_S = Format(
     "IQ3_S",
@@ -129,7 +119,7 @@ IQ3_S = Format(
         "scales": stream(106, 8, 4),
     },
     _odd_scale(1),
-    level=_signed_point("IQ3_S", parity=False),
+    level=partial(_grid_value, "IQ3_S"),
 )
 
 _S_EXTRAS = stream(34, 8, 16)

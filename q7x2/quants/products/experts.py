@@ -13,10 +13,12 @@ from q7x2 import xla
 from q7x2.quants.array import holds_floats
 from q7x2.quants.products.dense import product
 from q7x2.quants.products.floats import matmul
+from q7x2.quants.products.kernels import Batched, with_kernel
 from q7x2.quants.products.matrix import Matrix
 from q7x2.quants.products.tiled import CPU_TILE_WEIGHTS, cpu_dtype, forgetful, tiled_product
 
 MAX_BATCH = 256  # the most rows that meet one decoding of an expert
+KERNEL_BATCH = 128  # the same in a kernel
 SIZES = 8  # a CPU compiles this many sizes of batch
 UNROLLED = 8  # experts that can run side by side for one token
 ACCELERATOR_WEIGHTS = 1 << 28  # decoded at once: 512 MB in bfloat16
@@ -33,10 +35,31 @@ def expert_product(x: Array, experts: Matrix, chosen: Array) -> Array:
     flat = jnp.where(is_real, chosen, count).ravel().astype(jnp.int32)
     sources = jnp.arange(flat.size) // (chosen.shape[1] // x.shape[1])
     rows = x.reshape(-1, x.shape[-1])
+    result = with_kernel(_by_xla, _by_kernel, rows, experts, sources, flat)
+    return jnp.where(is_real[..., None], result.reshape(*chosen.shape, -1), 0)
+
+
+def _by_xla(rows: Array, experts: Matrix, sources: Array, chosen: Array) -> Array:
     many: Callable[..., Array] = _grouped_floats if holds_floats(experts.weight) else _grouped
-    strategy = _one_by_one if flat.size <= 2 * count else many
-    result = strategy(rows, sources, experts, flat).reshape(*chosen.shape, -1)
-    return jnp.where(is_real[..., None], result, 0)
+    strategy = _one_by_one if chosen.size <= 2 * experts.weight.shape[-3] else many
+    return strategy(rows, sources, experts, chosen)
+
+
+def _by_kernel(
+    kernel: Batched, rows: Array, experts: Matrix, sources: Array, chosen: Array
+) -> Array:
+    """One launch for all batches. It skips the empty ones, so an idle expert is never read."""
+    count = experts.weight.shape[-3]
+    if chosen.size <= max(UNROLLED, count // 4):  # few choices meet, so sorting would not pay
+        members, owners, places = sources[:, None], chosen, jnp.arange(chosen.size)
+    else:
+        size = min(-(-2 * chosen.size // (8 * count)) * 8, KERNEL_BATCH)
+        needed = min(chosen.size // size + count, chosen.size)
+        members, owners, places = _equal_batches(sources, chosen, count, size, needed)
+    results = kernel(
+        rows.at[members].get(mode="clip"), experts, jnp.where(owners < count, owners, -1)
+    )
+    return results.reshape(-1, experts.rows).at[places].get(mode="clip")
 
 
 def _one_by_one(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
@@ -75,23 +98,30 @@ def _in_equal_batches(rows: Array, sources: Array, experts: Matrix, chosen: Arra
     needed = chosen.size // size + count
     turns = min(-(-needed * experts.rows * experts.columns // ACCELERATOR_WEIGHTS), needed)
     at_once = -(-needed // turns)
+    members, owners, places = _equal_batches(sources, chosen, count, size, turns * at_once)
 
+    def one_batch(batch: tuple[Array, Array]) -> Array:
+        expert, inputs = experts.at(batch[0]), rows.at[batch[1]].get(mode="clip")
+        return matmul(expert.reorder(inputs), expert.values())
+
+    results = lax.map(one_batch, (jnp.minimum(owners, count - 1), members), batch_size=at_once)
+    return results.reshape(-1, experts.rows).at[places].get(mode="clip")
+
+
+def _equal_batches(
+    sources: Array, chosen: Array, count: int, size: int, batches: int
+) -> tuple[Array, Array, Array]:
+    """Each batch's rows and expert (`count` if it is empty), and where each choice has gone."""
     is_chosen = jax.nn.one_hot(chosen, count, dtype=jnp.int32)  # [choices, E]
     so_far = jnp.cumsum(is_chosen, axis=0)
     batch_counts = -(-so_far[-1] // size)
     ends = jnp.cumsum(batch_counts)
     # Each choice's place among all batches' rows. Padding has chosen nothing, and gets -1.
     places = (is_chosen * (so_far + size * (ends - batch_counts)[None])).sum(1) - 1
-    members = jnp.zeros(turns * at_once * size, sources.dtype)
+    members = jnp.zeros(batches * size, sources.dtype)
     members = members.at[places].set(sources, mode="drop", wrap_negative_indices=False)
-    owners = jnp.searchsorted(ends[:-1], jnp.arange(turns * at_once), "right", method="compare_all")
-
-    def one_batch(batch: tuple[Array, Array]) -> Array:
-        expert, inputs = experts.at(batch[0]), rows.at[batch[1]].get(mode="clip")
-        return matmul(expert.reorder(inputs), expert.values())
-
-    results = lax.map(one_batch, (owners, members.reshape(-1, size)), batch_size=at_once)
-    return results.reshape(-1, experts.rows).at[places].get(mode="clip")
+    owners = jnp.searchsorted(ends, jnp.arange(batches), "right", method="compare_all")
+    return members.reshape(batches, size), owners, places
 
 
 def _in_fitted_batches(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:

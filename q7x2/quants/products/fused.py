@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from q7x2 import xla
-from q7x2.quants.bits import element, runs
+from q7x2.quants.bits import runs
 from q7x2.quants.format import number
+from q7x2.quants.layout import FieldsAt
 from q7x2.quants.products.floats import chained_sum, matmul
 from q7x2.quants.products.matrix import Matrix
 
@@ -61,12 +62,12 @@ def _group_products(x: Array, matrix: Matrix) -> Array:
     format, group = layout.format, layout.group
     sub_block = min(format.sub_block, group)
     word = _word_reader(x, matrix)
-    fields = [FieldsAt(matrix, word, position) for position in range(group)]
+    fields = [FieldsAt(layout, word, position) for position in range(group)]
     if format.level is None:
         levels, shrink = zip(*(_code_in_place(at) for at in fields), strict=True)
         zero = 2 ** (format.fields["codes"].shape[1] - 1) if format.signed else format.zero
     else:
-        levels, shrink, zero = tuple(format.level(at) for at in fields), (1.0,) * group, 0
+        levels, shrink, zero = tuple(format.level_of(at) for at in fields), (1.0,) * group, 0
 
     x = x.reshape(len(x), -1, format.block_size // group, group)
     sums = matmul(x.reshape(*x.shape[:-1], -1, sub_block), jnp.ones(sub_block, x.dtype))
@@ -100,21 +101,6 @@ def _word_reader(x: Array, matrix: Matrix) -> Callable[[str, int], Array]:
         cuda=lambda: first < first, default=lambda: jnp.zeros(first.shape, bool)
     )
     return cache(lambda key, index: read(key, index) ^ zeros)
-
-
-class FieldsAt:
-    """The fields of the weights at one position of every group."""
-
-    def __init__(self, matrix: Matrix, word: Callable[[str, int], Array], position: int) -> None:
-        self.layout, self.word, self.position = matrix.layout, word, position
-
-    def __getattr__(self, name: str) -> Array:
-        format = self.layout.format
-        key, plane = next(item for item in self.layout.planes.items() if name in item[1].fields)
-        owners = format.owners.get(name)
-        index = self.position // format.span(name) if owners is None else owners[self.position]
-        bits = element(lambda i: self.word(key, i), plane.word_bits, plane.fields[name][index])
-        return xla.disguised(bits, np.uint32(self.position + 1)) if name == "index" else bits
 
 
 def _code_in_place(at: FieldsAt) -> tuple[Array, float]:

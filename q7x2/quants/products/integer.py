@@ -20,9 +20,9 @@ from jax import Array, lax
 
 from q7x2 import xla
 from q7x2.quants.bits import runs
-from q7x2.quants.layout import NARROW_BITS, stretch_of
+from q7x2.quants.layout import NARROW_BITS, FieldsAt, stretch_of
 from q7x2.quants.products.floats import chained_sum
-from q7x2.quants.products.fused import TILE_WEIGHTS, FieldsAt
+from q7x2.quants.products.fused import TILE_WEIGHTS
 from q7x2.quants.products.matrix import Matrix
 
 LARGEST = 127  # of a rounded activation
@@ -78,7 +78,7 @@ def _group_products(x: list[Array], matrix: Matrix) -> Array:
 
     shares = []
     for start in range(0, layout.group, sub_block):
-        fields = FieldsAt(matrix, lambda *at: word(*at).astype(jnp.uint32), start)
+        fields = FieldsAt(layout, lambda *at: word(*at).astype(jnp.uint32), start)
         x_sum = xla.stored(reduce(add, x[start : start + sub_block]).astype(jnp.float32))
         share = reduce(add, map(centred_sum, range(start, start + sub_block, stretch)))
         if format.zero != centre:

@@ -47,8 +47,9 @@ class Matrix:
 
     def word(self, key: str, word: int) -> Array:
         """That word of each record of a plane: `[blocks, records, rows]`."""
-        count = self.layout.row_records(key, self.columns)
-        part = self._slice(self.weight._planes[key], word * count, count)
+        plane = self.weight._planes[key]
+        first = word * plane.shape[-2] // self.layout.record_words(key)
+        part = self._slice(plane, first, self.layout.row_records(key, self.columns))
         return part.reshape(-1, self.layout.planes[key].records, self.rows)
 
     def gain(self) -> Array | None:

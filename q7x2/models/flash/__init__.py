@@ -1,0 +1,1 @@
+"""Flash attention as Pallas kernels for GPUs and TPUs. `layers/attend.py` calls them."""

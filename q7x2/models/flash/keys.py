@@ -1,0 +1,78 @@
+"""What the kernels of both platforms attend to, and which of it each query sees."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from q7x2.models.spec import Attention
+
+TILE = 128  # a sequence has a multiple of this many places
+LOWEST = float(jnp.finfo(jnp.float32).min)  # finite, so that a row with no key gives no NaN
+
+
+class Partial(NamedTuple):
+    """Attention over some keys, before dividing: `[B, H, rows]` twice, and `[B, H, rows, D]`."""
+
+    peak: Array
+    total: Array
+    values: Array
+
+
+class Pools(NamedTuple):
+    """Keys and values as a cache holds them, with each sequence's places side by side."""
+
+    keys: Array  # [layers, H, D, B * places]
+    values: Array  # [layers, H, B * places, D]
+    layer: Array  # [1]
+    lengths: Array  # [B]: the tokens that each sequence has put there
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which places a query sees. Row `r` of the queries is new token `r // group`.
+
+    Attributes:
+        capacity: For a cache, the places of a sequence, which are reused as a ring. It is 0 for the
+            new tokens' own keys.
+        most_used: A bound on the places in use.
+    """
+
+    spec: Attention
+    capacity: int
+    most_used: int
+
+    @property
+    def group(self) -> int:
+        return self.spec.heads // self.spec.kv_heads
+
+    def tiles(
+        self, length: Array, first_row: Array, rows: int, size: int, has_horizons: bool
+    ) -> tuple[Array, Array]:
+        """The range of tiles of `size` places that these rows may see."""
+        start, stop = jnp.int32(0), jnp.minimum(length, self.most_used)
+        if not self.capacity and self.spec.window:
+            start = jnp.maximum(lax.div(first_row, self.group) - self.spec.window + 1, 0)
+        if not self.capacity and self.spec.causal and not has_horizons:
+            stop = jnp.minimum(stop, lax.div(first_row + rows - 1, self.group) + 1)
+        return lax.div(start, size), lax.div(stop + size - 1, size)
+
+    def scores(
+        self, products: Array, rows: Array, places: Array, length: Array, horizons: Array | None
+    ) -> Array:
+        """Capped and masked. `horizons` has the last new token that each row sees."""
+        spec, tokens = self.spec, lax.div(rows, self.group)
+        is_visible, positions = places < jnp.minimum(length, self.most_used), places
+        if self.capacity:  # cached tokens have negative positions
+            following = lax.rem(length, self.capacity)
+            positions = places - following - jnp.where(places < following, 0, self.capacity)
+        elif spec.causal:
+            is_visible &= places <= (tokens if horizons is None else horizons)
+        elif spec.window:
+            is_visible &= places - tokens < spec.window
+        if spec.window:
+            is_visible &= tokens - positions < spec.window
+        if spec.softcap is not None:
+            products = spec.softcap * jnp.tanh(products * (1 / spec.softcap))
+        return jnp.where(is_visible, products, -jnp.inf)

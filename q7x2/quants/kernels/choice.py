@@ -1,0 +1,75 @@
+"""A computation with two implementations: XLA's, and a kernel for some accelerators.
+
+The choice waits until the program is lowered, when its platform and devices are known. So a CPU
+never traces a kernel, nor imports Pallas. Derivatives and `vmap` take XLA's implementation.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+PLATFORMS = "cuda", "tpu"
+
+Function = Callable[..., Array]
+Chooser = Callable[[str], Function | None]  # a platform -> the kernel to run there, if any
+
+_either_p = Primitive("kernel_or_xla")
+
+
+def either(plain: Function, choose: Chooser, *arguments: Any) -> Array:
+    """`plain(*arguments)`, or the same from the kernel that `choose` gives for the platform."""
+    leaves, tree = jax.tree.flatten(arguments)
+    jaxpr = jax.make_jaxpr(lambda *leaves: plain(*tree.unflatten(leaves)))(*leaves)
+    return _either_p.bind(*leaves, jaxpr=jaxpr, choose=choose, tree=tree)
+
+
+def _plain(*leaves: Any, jaxpr: ClosedJaxpr, **_: Any) -> Array:
+    return jaxpr_as_fun(jaxpr)(*leaves)[0]
+
+
+def _lower(platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
+    kernel = parameters["choose"](platform) if _is_on_one_device(context) else None
+
+    def run(*leaves: Any) -> Array:
+        if kernel is None:
+            return _plain(*leaves, **parameters)
+        return kernel(*parameters["tree"].unflatten(leaves))
+
+    return mlir.lower_fun(run, multiple_results=False)(context, *operands)
+
+
+def _is_on_one_device(context: Any) -> bool:
+    """Or inside a `shard_map` over a whole mesh. XLA cannot partition a kernel."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return all(name in axes.manual_axes or size == 1 for name, size in axes.mesh.shape.items())
+    return axes.num_devices == 1
+
+
+def _jvp(primals: tuple, tangents: tuple, **parameters: Any) -> tuple[Array, Array]:
+    moving = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def plain(*values: Array) -> Array:
+        moved = dict(zip(moving, values, strict=True))
+        return _plain(*(moved.get(*pair) for pair in enumerate(primals)), **parameters)
+
+    _, change = jax.jvp(plain, [primals[at] for at in moving], [tangents[at] for at in moving])
+    return _either_p.bind(*primals, **parameters), change
+
+
+def _batched(leaves: tuple, axes: tuple, **parameters: Any) -> tuple[Array, int]:
+    return jax.vmap(partial(_plain, **parameters), axes)(*leaves), 0
+
+
+_either_p.def_impl(lambda *leaves, **rest: jax.jit(partial(_either_p.bind, **rest))(*leaves))
+_either_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals[0])
+mlir.register_lowering(_either_p, mlir.lower_fun(_plain, multiple_results=False))
+for _platform in PLATFORMS:
+    mlir.register_lowering(_either_p, partial(_lower, _platform), platform=_platform)
+ad.primitive_jvps[_either_p] = _jvp
+batching.primitive_batchers[_either_p] = _batched
