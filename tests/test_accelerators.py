@@ -16,14 +16,8 @@ from q7x2.models.loading import assemble
 from q7x2.quants.products import experts
 from tests.support.blocks import expected_values, tame_blocks
 from tests.support.cases import CASES, SIZES
+from tests.support.interpreters import take_branches_of
 from tests.support.numeric import random_tokens, relative_error
-
-
-def take_branches_of(platform, monkeypatch):
-    def their_branch(*operands, default, **branches):
-        return branches.get(platform, default)(*operands)
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", their_branch)
 
 
 @pytest.fixture

@@ -28,5 +28,7 @@ def run(options: argparse.Namespace) -> None:
         return
     common.show(f"{model}, {speed.weight_bytes / 1e6:,.0f} MB, on {speed.device}")
     common.show(f"precision {speed.precision}: products in {speed.arithmetic}")
+    for name, verdict in speed.kernels.items():
+        common.show(f"{name}: {verdict}")
     common.show(f"prefill {speed.prompt_tokens:>5} tokens  {speed.prefill:9.1f} tokens/s")
     common.show(f"decode  {speed.new_tokens:>5} tokens  {speed.decode:9.1f} tokens/s")

@@ -9,6 +9,7 @@ import numpy as np
 
 from q7x2.generation.replies import generate
 from q7x2.io.progress import progress_bar
+from q7x2.models.loading import kernel_verdicts
 from q7x2.models.model import Model, is_on_cpu
 from q7x2.quants.fast import cpu_arithmetic
 
@@ -24,6 +25,7 @@ class Speed(NamedTuple):
     device: str
     precision: str
     arithmetic: str
+    kernels: dict[str, str]  # for each format and for attention: what runs it, and why
 
 
 def measure_speed(
@@ -47,10 +49,11 @@ def measure_speed(
     prefill, decode = (statistics.median(rounds[1:]) for rounds in (prefills, decodes))
     device = jax.devices()[0].device_kind
     sizes = prompt_tokens, new_tokens, model.nbytes
-    return Speed(prefill, decode, *sizes, device, model.precision, _arithmetic(model))
+    kernels = {name: str(verdict) for name, verdict in kernel_verdicts(model).items()}
+    return Speed(prefill, decode, *sizes, device, model.precision, _arithmetic(model), kernels)
 
 
 def _arithmetic(model: Model) -> str:
     if not is_on_cpu(model):
-        return f"float32 for a few rows, {model.dtype} for many"
+        return model.dtype
     return cpu_arithmetic() if model.precision == "fast" else "float32"

@@ -16,17 +16,21 @@ from q7x2.checkpoints.tensor import Tensor
 from q7x2.errors import ArgumentError
 from q7x2.io.progress import progress_bar
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
+from q7x2.models.layers.attend import attention_verdict
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.mapping.previewing import check_before_download
-from q7x2.models.model import Model
+from q7x2.models.model import Model, mesh_of, stacks_of
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.banks import Stack
 from q7x2.models.weights.named import matching
 from q7x2.models.weights.origin import Origin
-from q7x2.models.weights.precision import Prepare, preparation, unchanged
+from q7x2.models.weights.precision import Prepare, platform_of, preparation, unchanged
 from q7x2.models.weights.sharding import checked_mesh
 from q7x2.models.weights.stacking import LayerTensors, Progress, build_stack
 from q7x2.quants.codec import checked_dtype
+from q7x2.quants.kernels.choice import PLATFORMS
+from q7x2.quants.kernels.verdicts import Verdict
+from q7x2.quants.products.kernels import product_verdict
 from q7x2.recipes.recipes import choose_formats
 
 
@@ -108,7 +112,20 @@ def assemble(
             stacks.append(
                 build_stack(members, expected_in_layer(layer), numbers, bar.update, mesh, prepare)
             )
-    return Model(outer, tuple(stacks), spec, dtype, stop_tokens, precision)
+    model = Model(outer, tuple(stacks), spec, dtype, stop_tokens, precision)
+    kernel_verdicts(model)  # any trials run now, while the device is idle
+    return model
+
+
+def kernel_verdicts(model: Model) -> dict[str, Verdict]:
+    """Whether attention, and the product of each format, run as kernels. A CPU has none."""
+    if (platform := platform_of(mesh_of(model))) not in PLATFORMS:
+        return {}
+    weights = (w for stack in stacks_of(model) for bank in stack.banks for w in bank.variants)
+    verdicts = {w.format: product_verdict(platform, w, model.dtype) for w in weights}
+    if model.spec.attentions:
+        verdicts["attention"] = attention_verdict(platform, model.dtype)
+    return verdicts
 
 
 def outer_stack(

@@ -29,6 +29,7 @@ from q7x2.quants.format import Format
 
 GROUP = 32
 TPU_SUBLANES = 8
+ROW_MULTIPLE = 16  # a GPU's copy engine needs strides of whole 16 bytes
 NARROW_BITS = 16  # in a word of codes, for the integer product
 
 Planes = dict[str, Array]

@@ -8,9 +8,12 @@ from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 
 from q7x2.quants.kernels import choice
+
+PLATFORMS = [pytest.param("cuda", marks=pytest.mark.newest), "tpu"]
 
 
 def split(words):
@@ -40,7 +43,9 @@ def product(a, b):
 
 
 def multiply_add(a, b, c):
-    return pair(*(product(a, b) + widened(c) for a, b, c in zip(*map(split, (a, b, c)), strict=True)))
+    return pair(
+        *(product(a, b) + widened(c) for a, b, c in zip(*map(split, (a, b, c)), strict=True))
+    )
 
 
 def subtract(a, b):
@@ -67,28 +72,34 @@ REGISTERS = {
 }
 
 
-def take_branches_of(platform):
+def take_branches_of(platform, monkeypatch):
     def their_branch(*operands, default, **branches):
         return branches.get(platform, default)(*operands)
 
-    return patch.object(lax, "platform_dependent", their_branch)
+    monkeypatch.setattr(lax, "platform_dependent", their_branch)
 
 
 @contextmanager
 def interpreted(platform):
-    """Within this, programs are those of "cuda" or "tpu". Yields the kernels that were traced."""
+    """Within this, programs are those of "cuda" or "tpu". Yields the names of the modules
+    whose kernels are traced.
+    """
     used = []
 
     def either(plain, choose, *arguments):
         if (kernel := choose(platform)) is not None:
-            used.append(kernel)
+            used.append(kernel.func.__module__.rpartition(".")[2])
         return (kernel or plain)(*arguments)
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as monkeypatch:
         if platform == "tpu":
             from jax.experimental.pallas import tpu
 
-            stack.enter_context(tpu.force_tpu_interpret_mode(tpu.InterpretParams(out_of_bounds_reads="uninitialized")))
+            stack.enter_context(
+                tpu.force_tpu_interpret_mode(
+                    tpu.InterpretParams(out_of_bounds_reads="uninitialized")
+                )
+            )
         else:
             from jax.experimental.pallas import mosaic_gpu
 
@@ -96,8 +107,8 @@ def interpreted(platform):
 
             stack.enter_context(patch.multiple(registers, **REGISTERS))
             stack.enter_context(mosaic_gpu.force_gpu_interpret_mode())
-        stack.enter_context(take_branches_of(platform))
-        stack.enter_context(patch.object(choice, "either", either))
+        take_branches_of(platform, monkeypatch)
+        monkeypatch.setattr(choice, "either", either)
         # Traces hold one platform's branches.
         jax.clear_caches()
         stack.callback(jax.clear_caches)

@@ -52,6 +52,7 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
         ],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        kernel_name="flash_attention",
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),

@@ -57,7 +57,7 @@ class Bank:
     Attributes:
         variants: For each format, the layers' matrices `[layers, N, K]`, or `[layers, E, N, K]`.
         parts: The names and row counts of the matrices that are joined along `N`, because they
-            multiply the same input. On a mesh, rows of padding may follow them.
+            multiply the same input. Rows of padding may follow them.
         places: For each layer, which variant holds it and at what index.
         split: How the matrices are spread over a mesh, if they are.
     """

@@ -25,8 +25,13 @@ def preparation(precision: str, mesh: Mesh | None) -> Prepare:
         raise ArgumentError(
             f"Unknown precision {precision!r}. Choose from {', '.join(PRECISIONS)}."
         )
-    platform = jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
-    return prepared if (precision, platform) == ("fast", "cpu") else unchanged
+    return prepared if (precision, platform_of(mesh)) == ("fast", "cpu") else unchanged
+
+
+def platform_of(mesh: Mesh | None) -> str:
+    """Where weights are loaded to, by the name that `lax.platform_dependent` has for it."""
+    device = jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
 
 
 def replacement(w: QuantizedArray, precision: str, mesh: Mesh | None) -> QuantizedArray:

@@ -12,11 +12,12 @@ from jax.sharding import Mesh
 from q7x2.checkpoints.tensor import FLOAT_FORMATS, Tensor
 from q7x2.errors import UnsupportedError
 from q7x2.models.weights.banks import Bank, Stack
-from q7x2.models.weights.precision import Prepare, unchanged
+from q7x2.models.weights.precision import Prepare, platform_of, unchanged
 from q7x2.models.weights.sharding import Share, Split, placed
 from q7x2.models.weights.tensor_spec import TensorSpecs
 from q7x2.quants.array import QuantizedArray, join_rows, take_rows
 from q7x2.quants.formats import GGUF_FORMATS
+from q7x2.quants.layout import ROW_MULTIPLE
 
 LayerTensors = Mapping[str, Tensor]  # by name without the layer's prefix
 Progress = Callable[[int], object]  # is told how many more weights are done
@@ -83,6 +84,9 @@ def _bank(
         members.append(parts)
     rows = tuple((name, part.shape[-2]) for name, part in zip(names, parts, strict=True))
     total, experts = sum(count for _, count in rows), parts[0].shape[:-2]
+    if len(layers) == 1 and platform_of(mesh) == "cuda":
+        # Vocabularies have any size, and the kernel would pad a copy of the head at every step.
+        total += -total % (ROW_MULTIPLE * (1 if mesh is None else mesh.size))
     split = None if mesh is None else Split(mesh, experts[0] if experts else None)
 
     def variant(members: list[list[Tensor]]) -> QuantizedArray:

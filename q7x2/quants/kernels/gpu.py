@@ -18,13 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from q7x2 import xla
 from q7x2.quants.kernels import registers
 from q7x2.quants.kernels.pairs import Decoder, decoder_for
-from q7x2.quants.layout import GROUP, Layout, Planes
+from q7x2.quants.layout import GROUP, ROW_MULTIPLE, Layout, Planes
 
 STEP_GROUPS = 8
 STEP = STEP_GROUPS * GROUP  # columns
 CHUNK = 64  # columns in a line of swizzled shared memory, and in one call of `wgmma`
 MOST_TOKENS = 128  # in a tile
-ROW_MULTIPLE = 16  # the copy engine needs strides of whole 16 bytes
 MULTIPROCESSORS, SHARED_BYTES = 132, 227 << 10  # of an H100
 SWIZZLED = plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(2 * CHUNK)  # for `wgmma`
 
@@ -38,6 +37,14 @@ class Tiling(NamedTuple):
     stages: int
     skew: int = 4
     wait: int = 1
+
+    def grid(self, batches: int, tokens: int, rows: int, columns: int) -> dict[str, int]:
+        return {
+            "batch": batches,
+            "split": pl.cdiv(columns, STEP * self.steps),
+            "row": pl.cdiv(rows, self.rows),
+            "token": pl.cdiv(tokens, self.tokens),
+        }
 
 
 def tiling_for(layout: Layout, batches: int, tokens: int, rows: int, columns: int) -> Tiling:
@@ -59,8 +66,8 @@ def multiply(
     (batches, tokens, columns), rows = x.shape, next(iter(planes.values())).shape[-1]
     decoder = decoder_for(layout)
     tiling = tiling or tiling_for(layout, batches, tokens, rows, columns)
-    splits, tiles = pl.cdiv(columns, STEP * tiling.steps), pl.cdiv(tokens, tiling.tokens)
-    x = _padded(x, batches, tiles * tiling.tokens, splits * tiling.steps * STEP)
+    grid = tiling.grid(batches, tokens, rows, columns)
+    x = _padded(x, batches, grid["token"] * tiling.tokens, columns + -columns % STEP)
     by_word = {
         key: _padded(plane, *plane.shape[:2], rows + -rows % ROW_MULTIPLE).reshape(
             len(plane), layout.record_words(key), -1, rows + -rows % ROW_MULTIPLE
@@ -68,8 +75,7 @@ def multiply(
         for key, plane in planes.items()
     }
     tables = [] if decoder.table is None else [jnp.asarray(decoder.table)]
-    grid = {"batch": batches, "split": splits, "row": pl.cdiv(rows, tiling.rows), "token": tiles}
-    shape = splits, batches, x.shape[1], grid["row"] * tiling.rows
+    shape = grid["split"], batches, x.shape[1], grid["row"] * tiling.rows
     kernel = plgpu.kernel(
         partial(_body, decoder, tiling),
         out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -84,6 +90,7 @@ def multiply(
         ],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        kernel_name="packed_product",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )
     with xla.traced_for("cuda"):

@@ -86,7 +86,7 @@ def _device(platform: str) -> Any:
 
 
 def _remembered(device: Any, name: str, kernel: ModuleType, trials: Trials) -> Verdict:
-    versions = device.client.platform_version, jax.__version__, _source(kernel)
+    versions = device.client.platform_version, jax.__version__, _source(Path(str(kernel.__file__)).parent)
     facts = device.device_kind, versions, name
     folder = cache_folder("kernels")
     path = folder and folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
@@ -106,9 +106,9 @@ def _remembered(device: Any, name: str, kernel: ModuleType, trials: Trials) -> V
 
 
 @cache
-def _source(kernel: ModuleType) -> bytes:
+def _source(folder: Path) -> bytes:
     """A digest of the kernels' code, so that a changed kernel is tried again."""
-    files = sorted(Path(str(kernel.__file__)).parent.glob("*.py"))
+    files = sorted(folder.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
