@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 PLATFORMS = "cuda", "tpu"
@@ -24,12 +24,18 @@ _either_p = Primitive("kernel_or_xla")
 def either(plain: Function, choose: Chooser, *arguments: Any) -> Array:
     """`plain(*arguments)`, or the same from the kernel that `choose` gives for the platform."""
     leaves, tree = jax.tree.flatten(arguments)
-    jaxpr = jax.make_jaxpr(lambda *leaves: plain(*tree.unflatten(leaves)))(*leaves)
-    return _either_p.bind(*leaves, jaxpr=jaxpr, choose=choose, tree=tree)
+    flat = jax.jit(lambda *leaves: plain(*tree.unflatten(leaves)))  # so that it is traced once
+    (result,) = jax.make_jaxpr(flat)(*leaves).out_avals
+    return _either_p.bind(*leaves, plain=flat, choose=choose, tree=tree, result=result)
 
 
-def _plain(*leaves: Any, jaxpr: ClosedJaxpr, **_: Any) -> Array:
-    return jaxpr_as_fun(jaxpr)(*leaves)[0]
+def _plain(*leaves: Any, plain: Function, **_: Any) -> Array:
+    return plain(*leaves)
+
+
+def _eagerly(*leaves: Any, **parameters: Any) -> Array:
+    with jax.disable_jit(False):
+        return jax.jit(partial(_either_p.bind, **parameters))(*leaves)
 
 
 def _lower(platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
@@ -66,8 +72,8 @@ def _batched(leaves: tuple, axes: tuple, **parameters: Any) -> tuple[Array, int]
     return jax.vmap(partial(_plain, **parameters), axes)(*leaves), 0
 
 
-_either_p.def_impl(lambda *leaves, **rest: jax.jit(partial(_either_p.bind, **rest))(*leaves))
-_either_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals[0])
+_either_p.def_impl(_eagerly)
+_either_p.def_abstract_eval(lambda *_, result, **__: result)
 mlir.register_lowering(_either_p, mlir.lower_fun(_plain, multiple_results=False))
 for _platform in PLATFORMS:
     mlir.register_lowering(_either_p, partial(_lower, _platform), platform=_platform)
