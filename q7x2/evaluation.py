@@ -13,11 +13,11 @@ from q7x2.checkpoints.names import in_layer
 from q7x2.data.chunks import Chunks, batches, padded_chunks
 from q7x2.errors import ArgumentError
 from q7x2.io.progress import progress_bar
+from q7x2.meshes import constrained
 from q7x2.models.checks import check_context, check_decoder
 from q7x2.models.forward import forward, logits_of
 from q7x2.models.model import Model, mesh_of
 from q7x2.models.taps import tap
-from q7x2.models.weights.sharding import replicated
 from q7x2.streams.batches import padded_batches
 from q7x2.streams.model import StreamedModel, as_model
 from q7x2.streams.scoring import Scores, Tile, score_positions, tiles_of
@@ -216,7 +216,7 @@ def _last_states(model: Model, ids: Array, lengths: Array) -> Array:
 
 @jax.jit
 def _logits(model: Model, x: Array) -> Array:
-    return replicated(logits_of(model, x), mesh_of(model))
+    return constrained(logits_of(model, x), mesh_of(model))
 
 
 def _summary(chunks: int, scores: Scores, reference: Scores | None) -> Evaluation:

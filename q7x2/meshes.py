@@ -4,22 +4,53 @@ With explicit axes, every operation must say how its result is sharded. The pack
 that to the compiler, so its entry points make the axes `Auto` while they are traced.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class Partitioned(ABC):
+    """A pytree node that stays sharded among results that are replicated, as a cache does."""
+
+    @abstractmethod
+    def _partition_specs(self) -> Any:
+        """The node with partition specs in place of its arrays, or of whole subtrees."""
+
+
+def shardings_of(tree: Any, default: NamedSharding) -> Any:
+    """A prefix of `tree` that gives `Partitioned` nodes their own specs, and the rest `default`."""
+
+    def of_node(node: Any) -> Any:
+        if not isinstance(node, Partitioned):
+            return default
+        specs = node._partition_specs()  # noqa: SLF001
+        return jax.tree.map(lambda spec: default.update(spec=spec), specs)
+
+    return jax.tree.map(of_node, tree, is_leaf=lambda node: isinstance(node, Partitioned))
+
+
+def constrained(tree: Any, mesh: Mesh | AbstractMesh | None) -> Any:
+    """Constrain traced values to be replicated, so that every host can read them.
+
+    `Partitioned` nodes are constrained to their own specs.
+    """
+    if mesh is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, shardings_of(tree, NamedSharding(mesh, P())))
+
+
 def on_auto_axes(function: Function) -> Function:
     """A decorator, to go under `jax.jit`. Without an explicit mesh it changes nothing.
 
-    With one, the function's results are whole on every device.
+    With one, the function's results are replicated, unless they are `Partitioned`.
     """
 
     @wraps(function)
@@ -37,7 +68,8 @@ def with_auto_axes(
 ) -> Any:
     """Call `function`. Under an explicit mesh, its results get the `shardings(mesh)`.
 
-    Without `shardings` they stay on `Auto` axes, as a model's weights are.
+    `Partitioned` nodes keep their own. Without `shardings`, all results stay on `Auto` axes, as a
+    model's weights are.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Array)}
@@ -48,11 +80,16 @@ def with_auto_axes(
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(*pair) for pair in enumerate(leaves)])
         return function(*args, **kwargs)
 
-    if shardings is not None:
-        return jax.sharding.auto_axes(call, out_sharding=shardings(mesh))(arrays)
     auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
     with jax.sharding.use_abstract_mesh(auto):
-        return call(jax.sharding.reshard(arrays, P()))
+        results = call(jax.sharding.reshard(arrays, P()))
+    if shardings is None:
+        return results
+    return jax.tree.map(
+        lambda default, part: jax.sharding.reshard(part, shardings_of(part, default)),
+        shardings(mesh),
+        results,
+    )
 
 
 def explicit_mesh(arrays: Any = ()) -> AbstractMesh | None:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import q7x2
-from q7x2.cli.common import note, use_compilation_cache
+from q7x2.cli.common import make_mesh, note, use_compilation_cache
 from q7x2.errors import Error
 from q7x2.io.progress import silenced
 from q7x2.io.stdout import checked_output
@@ -77,6 +77,8 @@ def _run(arguments: Sequence[str]) -> int:
     use_compilation_cache()
     if options.quiet:  # huggingface_hub reads this when it is imported, which is later
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if shape := getattr(options, "mesh", None):  # here, so that it fails before any download
+        options.mesh = make_mesh(shape)
     with silenced(options.quiet):
         return options.run(options) or 0
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from q7x2.io.terminal import printable
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
+
+    from jax.sharding import Mesh
 
     from q7x2.streams.model import StreamedModel
 
@@ -46,6 +49,13 @@ def add_model(
     parser.add_argument(
         "--lora", metavar="ADAPTER", help="a GGUF adapter or a PEFT folder to apply"
     )
+    parser.add_argument(
+        "--mesh",
+        metavar="AXIS=N[,AXIS=N]",
+        type=mesh_shape,
+        help="run on several devices: data splits tokens, expert splits experts, and any other "
+        "axis splits matrices and heads, as in model=4",
+    )
 
 
 def add_output(parser: argparse.ArgumentParser, what: str, *, required: bool = True) -> None:
@@ -59,11 +69,18 @@ def load_model(options: argparse.Namespace) -> "q7x2.Model":
         source,
         options.quant,
         options.dtype,
+        options.mesh,
         precision=options.precision,
         allow_requantize=options.allow_requantize,
         progress=True,
     )
     return model if adapter is None else adapter.apply(model)
+
+
+def load_tower(source: str, options: argparse.Namespace) -> "q7x2.Tower":
+    return q7x2.load_tower(
+        source, dtype=options.dtype, precision=options.precision, mesh=options.mesh
+    )
 
 
 def open_model(
@@ -77,6 +94,7 @@ def open_model(
         source,
         options.quant,
         options.dtype,
+        options.mesh,
         precision=options.precision,
         allow_requantize=options.allow_requantize,
         adapter=adapter,
@@ -89,6 +107,37 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
+
+
+def mesh_shape(text: str) -> dict[str, int]:
+    """An argument type: the size of each axis, from `AXIS=N[,AXIS=N]`."""
+    shape = {}
+    for part in text.split(","):
+        name, equals, size = map(str.strip, part.partition("="))
+        if not (name.isidentifier() and equals):
+            raise argparse.ArgumentTypeError(f"{part!r} is not AXIS=N, such as model=4")
+        if name in shape:
+            raise argparse.ArgumentTypeError(f"the axis {name!r} is given twice")
+        try:
+            shape[name] = count(size)
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentTypeError(f"the size of the axis {name!r}: {error}") from None
+    return shape
+
+
+def make_mesh(shape: dict[str, int]) -> "Mesh":
+    """A mesh of the first devices."""
+    import jax
+
+    needed, devices = math.prod(shape.values()), jax.devices()
+    if needed > len(devices):
+        platform = devices[0].platform
+        remedy = f" JAX_NUM_CPU_DEVICES={needed} makes virtual ones." * (platform == "cpu")
+        raise q7x2.ArgumentError(
+            f"--mesh needs {needed} devices, but JAX has {len(devices)} ({platform}).{remedy}"
+        )
+    types = (jax.sharding.AxisType.Auto,) * len(shape)
+    return jax.make_mesh(tuple(shape.values()), tuple(shape), types, devices=devices[:needed])
 
 
 def _adapted(source: str, lora: str | None) -> tuple[Any, "q7x2.Lora | None"]:

@@ -49,7 +49,8 @@ def run(options: argparse.Namespace) -> None:
     with ExitStack() as opened:
         reference = None
         if options.reference is not None:
-            reference = opened.enter_context(open_streamed(options.reference, dtype=options.dtype))
+            stored = open_streamed(options.reference, dtype=options.dtype, mesh=options.mesh)
+            reference = opened.enter_context(stored)
         each = (argparse.Namespace(**vars(options), source=source) for source in options.sources)
         models = [opened.enter_context(common.open_model(own)) for own in each]
         results = evaluate_streamed(models, chunks, reference, progress=True)

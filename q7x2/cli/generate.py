@@ -89,9 +89,7 @@ def _with_images(options: argparse.Namespace) -> tuple["q7x2.Model", "q7x2.Token
     from q7x2.vision.prompts import content_parts
 
     images = [read_image(path) for path in options.image]
-    tower = q7x2.load_tower(
-        options.mmproj or options.source, dtype=options.dtype, precision=options.precision
-    )
+    tower = common.load_tower(options.mmproj or options.source, options)
     model, tokenizer = common.load_model(options), q7x2.load_tokenizer(options.source)
     messages = [{"role": "user", "content": content_parts(options.prompt, len(images))}]
     if options.system is not None:

@@ -97,7 +97,7 @@ def _collect_from_images(options: argparse.Namespace) -> "q7x2.Imatrix":
         options.output, overwrite=options.overwrite, inputs=[options.source, *options.image]
     )
     imatrix = q7x2.collect_image_imatrix(
-        q7x2.load_tower(options.source, dtype=options.dtype, precision=options.precision),
+        common.load_tower(options.source, options),
         options.image,
         max_tokens=options.image_max_tokens,
         datasets=[Path(image).name for image in options.image],

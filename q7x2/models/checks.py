@@ -127,6 +127,8 @@ def check_cache(model: Any, cache: Any, counts: Array) -> None:
     """Raise unless the cache suits a `Model` or `Layer`, and has room for `counts` more tokens."""
     if not isinstance(cache, Cache) or cache._kinds != model._kinds():
         raise ArgumentError("The cache was not made for this model. Use q7x2.init_cache(model).")
+    if cache._mesh not in (None, model._mesh()):
+        raise ArgumentError("The cache is on another mesh than the model. Use init_cache(model).")
     if len(counts) != len(cache.lengths):
         raise ArgumentError(
             f"There are {len(counts)} rows of tokens but {len(cache.lengths)} in the cache."

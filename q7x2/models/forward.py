@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from q7x2.checkpoints.names import in_layer
-from q7x2.meshes import explicit_mesh, leading_axes, on_auto_axes, with_auto_axes
+from q7x2.meshes import constrained, explicit_mesh, leading_axes, on_auto_axes, with_auto_axes
 from q7x2.models.cache.cache import Cache
 from q7x2.models.cache.pages import Store
 from q7x2.models.checks import check_cache, checked_overrides, checked_tokens, checked_types
@@ -26,7 +26,6 @@ from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers import mixer_for
 from q7x2.models.model import Model, locate_layer, mesh_of
 from q7x2.models.taps import Request, Taps, tappable, with_edits
-from q7x2.models.weights.sharding import replicated
 from q7x2.quants.products.matrix import Index
 
 
@@ -193,16 +192,16 @@ def run_model(
 ) -> tuple[Array, Any, Taps]:
     """The pass behind `forward` and `step`, on checked input. `cache` may be None.
 
-    Returns what `head` gives, the new cache and the taps. On a mesh they are whole on every device,
-    except that rows which come split over explicit axes stay so.
+    Returns what `head` gives, the new cache and the taps. On a mesh they are replicated, except
+    for the cache's heads, and for rows that come split over explicit axes.
     """
     rows, is_explicit = leading_axes(tokens, 1), explicit_mesh(tokens) is not None
 
     def run(cache: Any, *arguments: Any) -> tuple[Array, Any, Taps]:
-        if is_explicit:  # XLA may split a cache that has no place yet, and then cannot reuse it
-            cache = lax.with_sharding_constraint(cache, P())
-        results = _run_model(last_only, pooled, cache, *arguments)
-        return results if any(rows) else replicated(results, mesh_of(model))
+        # Left to itself, XLA may shard the cache in another way, and then cannot reuse it.
+        mesh = jax.sharding.get_abstract_mesh() if is_explicit else mesh_of(model)
+        results = _run_model(last_only, pooled, constrained(cache, mesh), *arguments)
+        return results if any(rows) else constrained(results, mesh_of(model))
 
     def shardings(mesh: AbstractMesh) -> tuple[NamedSharding, ...]:
         specs = rows, P(), P() if request.reduce else rows

@@ -100,6 +100,9 @@ class Layer:
     def _context_length(self) -> int | None:
         return None
 
+    def _mesh(self) -> None:
+        return None
+
     def __repr__(self) -> str:
         return f"Layer({type(self.spec.mixer).__name__}, width {self.spec.width})"
 

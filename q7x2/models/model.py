@@ -180,6 +180,9 @@ class Model:
     def _context_length(self) -> int | None:
         return self.spec.context_length
 
+    def _mesh(self) -> Mesh | None:
+        return mesh_of(self)
+
     def __repr__(self) -> str:
         spec = self.spec
         banks = (bank for stack in stacks_of(self) for bank in stack.banks)
@@ -189,8 +192,7 @@ class Model:
 
 def mesh_of(model: Model) -> Mesh | None:
     """The mesh that the model was loaded onto, if any."""
-    split = model._outer.banks[0].split
-    return None if split is None else split.mesh
+    return model._outer.mesh
 
 
 def is_on_cpu(model: Model) -> bool:

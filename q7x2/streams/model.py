@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from q7x2.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
@@ -21,6 +22,7 @@ from q7x2.models.model import Model
 from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.banks import Stack
 from q7x2.models.weights.precision import preparation
+from q7x2.models.weights.sharding import checked_mesh
 from q7x2.models.weights.stacking import check_format
 from q7x2.quants.products.floats import matmul
 
@@ -36,6 +38,7 @@ class StreamedModel:
         dtype: The activations' type, as for `load`.
         precision: As for `load`.
         scratch: The folder for temporary files, if not the system's.
+        mesh: The devices that each layer's matrices and attention are split over, as for `load`.
     """
 
     spec: ModelSpec
@@ -43,6 +46,7 @@ class StreamedModel:
     dtype: str = "float32"
     precision: str = "exact"
     scratch: Path | None = None
+    mesh: Mesh | None = None
 
     @property
     def head(self) -> Tensor:
@@ -62,6 +66,7 @@ def open_streamed(
     source: Source | Checkpoint,
     quant: str | None = None,
     dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
     *,
     precision: str = "exact",
     allow_requantize: bool = False,
@@ -69,8 +74,8 @@ def open_streamed(
     scratch: Path | None = None,
 ) -> Iterator[StreamedModel]:
     """The counterpart of `load`, with its arguments. The model works within the `with` block."""
-    activations = activation_dtype(dtype)
-    preparation(precision, None)  # a wrong one is refused before any download
+    activations, mesh = activation_dtype(dtype), checked_mesh(mesh)
+    preparation(precision, mesh)  # a wrong one is refused before any download
     with open_checkpoint(source) as checkpoint:
         bindings = bind(checkpoint)
         bindings.check_complete()
@@ -80,7 +85,7 @@ def open_streamed(
         for name, expected in expected_tensors(bindings.spec).items():
             if expected.is_matrix:  # now, and not hours later when its layer is reached
                 check_format(tensors[name])
-        model = StreamedModel(bindings.spec, tensors, activations, precision, scratch)
+        model = StreamedModel(bindings.spec, tensors, activations, precision, scratch, mesh)
         yield model if adapter is None else _adapted(model, adapter)
 
 

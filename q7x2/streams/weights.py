@@ -18,6 +18,7 @@ from q7x2.checkpoints.tensor import Tensor
 from q7x2.models.expected import expected_in_layer, expected_outside_layers
 from q7x2.models.loading import layer_tensors
 from q7x2.models.weights.banks import Bank, Stack
+from q7x2.models.weights.sharding import Split, placed
 from q7x2.models.weights.tensor_spec import TensorSpecs
 from q7x2.quants.products.floats import matmul
 from q7x2.streams.model import StreamedModel
@@ -38,10 +39,15 @@ class FloatBank(Bank):
         return cls((), ((name, values.shape[-1]),), (), None, values=values)
 
     def multiply(self, layer_index: Any, x: Array, chosen: Any = None, **_: Any) -> Array:
+        def product(values: Array, x: Array) -> Array:
+            if values.ndim == 2:
+                return matmul(x, values)
+            return matmul(x.swapaxes(0, 1), values).swapaxes(0, 1)
+
         x = x.astype(self.values.dtype)
-        if self.values.ndim == 2:
-            return matmul(x, self.values)
-        return matmul(x.swapaxes(0, 1), self.values).swapaxes(0, 1)
+        if self.split is None:
+            return product(self.values, x)
+        return self.split.multiply(lambda w, _, x, __: product(*w, x), (self.values,), 0, x, None)
 
     def look_up(self, ids: Array) -> Array:
         return self.values.T[ids]
@@ -52,7 +58,11 @@ def float_bank(model: StreamedModel, name: str, matrix: np.ndarray) -> FloatBank
     dtype = model.dtype
     if jax.default_backend() == "cpu":
         dtype = "bfloat16" if model.precision == "fast" and xla.has_bfloat16() else "float32"
-    return FloatBank.of(name, _transposed(matrix, dtype))
+    if model.mesh is None:
+        return FloatBank.of(name, _transposed(matrix, dtype))
+    split = Split(model.mesh, None)
+    values = split.placed(matrix.swapaxes(-1, -2)).astype(dtype)
+    return FloatBank((), ((name, matrix.shape[-2]),), (), split, values=values)
 
 
 class LayerWeights:
@@ -79,7 +89,9 @@ class LayerWeights:
             if name.endswith(".weight"):
                 banks.append(float_bank(self._model, name.removesuffix(".weight"), values))
             else:  # a bias, or a multiplier
-                arrays[name] = jax.device_put(np.asarray(values, np.float32).reshape(1, -1))
+                arrays[name] = placed(
+                    np.asarray(values, np.float32).reshape(1, -1), self._model.mesh
+                )
         return Stack(tuple(banks), arrays, ())
 
 
@@ -99,7 +111,7 @@ def _float_stack(
         if expected[name].is_matrix:
             banks.append(float_bank(model, name.removesuffix(".weight"), tensor.floats()))
         else:
-            arrays[name] = jax.device_put(tensor.floats().astype(np.float32)[None])
+            arrays[name] = placed(tensor.floats().astype(np.float32)[None], model.mesh)
     return Stack(tuple(banks), arrays, ())
 
 

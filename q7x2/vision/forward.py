@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from q7x2.checkpoints.names import in_layer
+from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.layers.block import block
 from q7x2.models.layers.feed_forward import ACTIVATIONS
 from q7x2.models.layers.inputs import Overrides, Positions, positions_of
@@ -63,6 +64,7 @@ def embed_image(tower: Tower, image: ImageSource, *, max_tokens: int | None = No
 
 
 @jax.jit
+@on_auto_axes
 def run_tower(tower: Tower, patches: Patches, request: Request) -> tuple[Array, Taps]:
     """Float32 `[views, tokens with padding, output_width]`, and the requested taps."""
     spec, (outer, layers) = spec_of(tower), stacks_of(tower)
@@ -81,7 +83,7 @@ def run_tower(tower: Tower, patches: Patches, request: Request) -> tuple[Array, 
     embeddings, last_taps = project_patches(spec, outer, x, patches.mask, request)
     taps = OrderedDict(taps | last_taps)
     request.check_found(list(taps))
-    return embeddings, taps
+    return constrained((embeddings, taps), layers.mesh)
 
 
 def patch_positions(spec: TowerSpec, patches: Patches) -> Positions:

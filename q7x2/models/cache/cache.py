@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from q7x2.arguments import checked_count
 from q7x2.checkpoints.names import in_layer
 from q7x2.errors import ArgumentError, CapacityError, UnsupportedError
 from q7x2.exporting import exportable
-from q7x2.meshes import on_auto_axes, put
+from q7x2.meshes import Partitioned, constrained, on_auto_axes, put
 from q7x2.models.cache.pages import FLOAT_STORAGE, PACKED_STORAGE, Store
 from q7x2.models.mixers import mixer_for
 from q7x2.models.mixers.base import Mixer
@@ -31,11 +33,12 @@ _NO_PAGE = -1
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Cache:
+class Cache(Partitioned):
     """What a model remembers of a batch of sequences, as a pytree. Make one with `init_cache`.
 
     Each sequence is a row. Keys and values lie in pages of a few tokens, which rows take from one
     pool. The methods return a new cache and leave this one as it is. Call them outside `jax.jit`.
+    On a mesh, each device holds the keys and values of its own heads.
 
     Attributes:
         block_table: `[B, pages of a row]`: the pool's pages that each row uses, or -1.
@@ -65,10 +68,11 @@ class Cache:
     _kinds: tuple[tuple[LayerSpec, int], ...] = static()  # each stack's spec and layer count
     _is_in_order: bool = static()  # every row has only ever used its own stretch of the pool
     _most_tokens: int | None = static()  # a promise that no row holds more: see `with_most_tokens`
+    _mesh: Mesh | None = static()
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the cache takes in memory, however few tokens it holds."""
+        """The bytes that the cache takes in memory, however few tokens it holds. Shards add up."""
         return tree_bytes(self)
 
     @property
@@ -198,6 +202,13 @@ class Cache:
         spec, _ = self._kinds[stack]
         return mixer_for(spec.mixer)
 
+    def _partition_specs(self) -> Self:
+        specs = jax.tree.map(lambda _: P(), self)
+        if self._mesh is None:
+            return specs
+        stores = tuple(mixer_for(spec.mixer).store_spec(self._mesh) for spec, _ in self._kinds)
+        return replace(specs, _stores=stores)
+
     def _view(self, stack: int, layer_index: Index) -> Any:
         """What one layer remembers, in the form that its mixer takes."""
         return self._mixer(stack).view(self._stores[stack], layer_index, self)
@@ -241,6 +252,8 @@ class _Layered(Protocol):
 
     def _context_length(self) -> int | None: ...
 
+    def _mesh(self) -> Mesh | None: ...
+
 
 def init_cache(
     model: _Layered,
@@ -254,7 +267,7 @@ def init_cache(
     """Make an empty cache for `step` or `run_layer`.
 
     Args:
-        model: A `Model`, or a `Layer`.
+        model: A `Model`, or a `Layer`. If it is on a mesh, the cache is split there by KV heads.
         batch: The number of rows, one for each sequence.
         max_tokens: The most that a row can hold. The model's context limits it too.
         dtype: How keys and values are stored: float32, bfloat16, float16, Q8_0 or Q4_0. By default,
@@ -297,8 +310,9 @@ def init_cache(
         _kinds=model._kinds(),
         _is_in_order=is_in_order,
         _most_tokens=None,
+        _mesh=model._mesh(),
     )
-    return replace(cache, _stores=_empty_stores(cache))
+    return _with_empty_stores(cache)
 
 
 def with_reserved(cache: Cache, tokens: np.ndarray) -> Cache:
@@ -328,13 +342,23 @@ def read_cached(
 ) -> np.ndarray:
     """The part of a cached array that the first row's tokens at `positions` were written to."""
     stack, layer_index = locate_layer(model, layer)
-    array = np.asarray(cache._stores[stack][key])[layer_index]
+    array = np.asarray(_gathered(cache._stores[stack][key], layer_index, cache._mesh))
     return cache._mixer(stack).written(key, array, positions, cache)
 
 
+@jax.jit(static_argnums=2)
+@on_auto_axes
+def _gathered(stacked: Array, layer_index: Index, mesh: Mesh | None) -> Array:
+    """One layer of a store's array, with all its heads, on every host."""
+    return constrained(stacked[layer_index], mesh)
+
+
 @jax.jit
-def _empty_stores(cache: Cache) -> tuple[Store, ...]:
-    return tuple(mixer_for(spec.mixer).empty_store(layers, cache) for spec, layers in cache._kinds)
+@on_auto_axes
+def _with_empty_stores(cache: Cache) -> Cache:
+    """On a mesh, each device allocates only its own shard."""
+    stores = tuple(mixer_for(spec.mixer).empty_store(count, cache) for spec, count in cache._kinds)
+    return constrained(replace(cache, _stores=stores), cache._mesh)
 
 
 @jax.jit
@@ -344,7 +368,7 @@ def _copy_row(cache: Cache, rows: Array, last_pages: Array) -> Cache:
         cache._mixer(stack).forked(store, rows, last_pages, cache)
         for stack, store in enumerate(cache._stores)
     )
-    return replace(cache, _stores=stores)
+    return constrained(replace(cache, _stores=stores), cache._mesh)
 
 
 def _storage(dtype: Any) -> str:

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec as P
 
 from q7x2 import xla
 from q7x2.quants.codec import decode
@@ -64,7 +65,7 @@ def by_page(name: str, layer_pool: np.ndarray, storage: str, page_size: int) -> 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=("pools", "layer_index", "table", "lengths"),
+    data_fields=("pools", "layer_index", "table", "lengths", "first_row"),
     meta_fields=("storage", "page_size", "is_in_order", "most_tokens", "capacity", "span"),
 )
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class History:
         most_tokens: No row has seen more, if that is known.
         capacity: The places in a row's pages.
         span: The most tokens that a row of the cache can see. A ring's capacity is less.
+        first_row: Where its rows start among those of the pools, if a mesh's `data` axis has left
+            it only some.
     """
 
     pools: Store
@@ -90,6 +93,12 @@ class History:
     most_tokens: int | None
     capacity: int
     span: int
+    first_row: Array | None = None
+
+    def partition_specs(self, rows: tuple[str, ...], heads: tuple[str, ...]) -> Any:
+        """For `jax.shard_map`, given the axes that split each. The pools keep all their rows."""
+        specs: Any = {"pools": P(None, heads), "layer_index": P()}
+        return replace(self, **specs, table=P(rows), lengths=P(rows))
 
     def for_reading(self) -> "History":
         """The same without the table, if `tile` does not use it."""
@@ -159,13 +168,15 @@ class History:
         def part(pool: Array, axis: int, start: Array, size: int) -> Array:
             starts, sizes = [self.layer_index, *[0] * (pool.ndim - 1)], [1, *pool.shape[1:]]
             starts[axis], sizes[axis] = start, size
+            if self.is_in_order and self.first_row is not None:
+                starts[axis - 1], sizes[axis - 1] = self.first_row, batch
             if dims is not None:
                 starts[2], sizes[2] = dims.start, len(dims)
             indices = list(map(jnp.int32, starts))
             return lax.dynamic_slice(pool, indices, sizes, allow_negative_indices=False)[0]
 
         if self.is_in_order:
-            by_row = pool.reshape(*pool.shape[:axis], batch, -1, *pool.shape[axis + 1 :])
+            by_row = pool.reshape(*pool.shape[:axis], -1, self.capacity, *pool.shape[axis + 1 :])
             return jnp.moveaxis(part(by_row, axis + 1, start, size), axis - 1, 0)
 
         def one_row(pages: Array) -> Array:

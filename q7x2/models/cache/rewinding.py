@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from q7x2.meshes import on_auto_axes
+from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.cache.cache import Cache
 from q7x2.models.cache.pages import Store
 
@@ -47,13 +47,14 @@ def rewound(cache: Cache, most: int, bookmark: Bookmark | None) -> tuple[Cache, 
 
 def moved_into(larger: Cache, cache: Cache) -> Cache:
     """The empty cache `larger`, with the tokens of `cache`. Both are from a plain `init_cache`."""
-    return replace(larger, _stores=_copied(larger._stores, cache._stores), lengths=cache.lengths)
+    return replace(_copied(larger, cache._stores), lengths=cache.lengths)
 
 
 @jax.jit(donate_argnums=0)
 @on_auto_axes
-def _copied(larger: tuple[Store, ...], stores: tuple[Store, ...]) -> tuple[Store, ...]:
+def _copied(larger: Cache, stores: tuple[Store, ...]) -> Cache:
     """A single row's tokens lie at the start of each pool, whatever its size."""
-    return jax.tree.map(
-        lambda new, old: lax.dynamic_update_slice(new, old, [0] * new.ndim), larger, stores
+    stores = jax.tree.map(
+        lambda new, old: lax.dynamic_update_slice(new, old, [0] * new.ndim), larger._stores, stores
     )
+    return constrained(replace(larger, _stores=stores), larger._mesh)

@@ -3,13 +3,15 @@
 The store has two pools, "k" and "v", which `cache/pages.py` lays out. Rows find their pages through
 the cache's block table. With a sliding window shorter than the cache, each row instead owns just
 enough pages for the window, and reuses them as a ring.
+
+On a mesh, each device holds the pools of its own KV heads, and attends with their queries.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,16 +26,19 @@ from q7x2.quants.formats import table
 
 if TYPE_CHECKING:
     from jax import Array
+    from jax.sharding import Mesh, PartitionSpec
 
     from q7x2.models.cache import pages
     from q7x2.models.cache.cache import Cache
     from q7x2.models.cache.pages import History, Store
     from q7x2.models.layers import attend, probabilities
     from q7x2.models.layers.scope import Scope
+    from q7x2.models.weights import sharding
     from q7x2.quants.products.matrix import Index
 else:
     attend, pages = deferred("q7x2.models.layers.attend"), deferred("q7x2.models.cache.pages")
     probabilities = deferred("q7x2.models.layers.probabilities")
+    sharding = deferred("q7x2.models.weights.sharding")
 
 QUERIES, KEYS, PROBABILITIES = "attention.queries", "attention.keys", "attention.probabilities"
 
@@ -220,6 +225,9 @@ class AttentionMixer(Mixer):
             for name, _, (heads, dim) in self._pools(cache.dtype)
         }
 
+    def store_spec(self, mesh: Mesh) -> PartitionSpec:
+        return jax.P(None, sharding.head_axes(mesh, self.spec.kv_heads))
+
     def view(self, store: Store, layer_index: Index, cache: Cache) -> History:
         return pages.History(
             store,
@@ -235,7 +243,14 @@ class AttentionMixer(Mixer):
         )
 
     def updated(self, store: Store, entries: Store, counts: Array, cache: Cache) -> Store:
-        return self.view(store, 0, cache).appended(entries, counts) if store else {}
+        if not store:
+            return {}
+        history, append = self.view(store, 0, cache), pages.History.appended
+        if (mesh := cache._mesh) is not None:
+            heads = sharding.head_axes(mesh, self.spec.kv_heads)
+            specs = history.partition_specs((), heads), jax.P(None, None, None, heads), jax.P()
+            append = sharding.per_device(append, mesh, specs, self.store_spec(mesh))
+        return append(history, entries, counts)
 
     def forked(self, store: Store, rows: Array, last_pages: Array, cache: Cache) -> Store:
         ring_pages = self._ring_pages(cache)
@@ -276,7 +291,8 @@ class AttentionMixer(Mixer):
             weights = scope.offer(PROBABILITIES, weights)
             if scope.is_edited(PROBABILITIES):
                 return probabilities.mixed(weights, values).astype(q.dtype)
-        return attend.attend(*arguments)
+        mesh = scope.stack.mesh
+        return attend.attend(*arguments) if mesh is None else _attend_on_mesh(mesh, *arguments)
 
     def _input_projections(self) -> dict[str, int]:
         """The matrices that multiply the layer's input, and the rows of each."""
@@ -320,6 +336,24 @@ class AttentionMixer(Mixer):
         if ring_pages:
             return jnp.arange(batch * ring_pages).reshape(batch, ring_pages)
         return cache.block_table
+
+
+def _attend_on_mesh(
+    mesh: Mesh, spec: Attention, q: Array, k: Array, v: Array, history: History | None, *rest: Any
+) -> Array:
+    """`attend` on each device, for its own heads and rows. No device reads another's cache."""
+    rows, heads = sharding.batch_axes(mesh, len(q)), sharding.head_axes(mesh, spec.kv_heads)
+
+    def on_device(q: Array, k: Array, v: Array, history: History | None, *rest: Any) -> Array:
+        if history is not None and rows:
+            history = replace(history, first_row=jax.lax.axis_index(rows) * len(q))
+        local = replace(spec, heads=q.shape[2], kv_heads=k.shape[2])
+        return attend.attend(local, q, k, v, history, *rest)
+
+    vectors, sinks, tokens = jax.P(rows, None, heads), jax.P(heads), jax.P(rows)
+    cached = None if history is None else history.partition_specs(rows, heads)
+    specs = vectors, vectors, vectors, cached, sinks, tokens, tokens
+    return sharding.per_device(on_device, mesh, specs, vectors)(q, k, v, history, *rest)
 
 
 def sharpened(q: Array, sharpening: Sharpening | None, history: History | None) -> Array:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from q7x2.deferred import jnp, lax
+from q7x2.deferred import jax, jnp, lax
 
 if TYPE_CHECKING:
     from jax import Array
+    from jax.sharding import Mesh, PartitionSpec
 
     from q7x2.models.cache.cache import Cache
     from q7x2.models.cache.pages import Store
@@ -85,6 +86,10 @@ class Mixer(ABC):
     @abstractmethod
     def empty_store(self, layers: int, cache: Cache) -> Store:
         """A store of zeros that suits the rows, pages and dtype of `cache`."""
+
+    def store_spec(self, mesh: Mesh) -> PartitionSpec:
+        """How each array of its store is split over a mesh. By default it is replicated."""
+        return jax.P()
 
     @abstractmethod
     def view(self, store: Store, layer_index: Index, cache: Cache) -> Any:

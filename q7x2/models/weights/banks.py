@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from q7x2.checkpoints.names import in_layer
 from q7x2.exporting import exportable
-from q7x2.meshes import on_auto_axes
-from q7x2.models.weights.sharding import Split, replicated
+from q7x2.meshes import constrained, on_auto_axes
+from q7x2.models.weights.sharding import Split
 from q7x2.quants.array import QuantizedArray, dequantize, holds_floats, take_rows
 from q7x2.quants.products import look_up
 from q7x2.quants.products.dense import product
@@ -137,6 +138,11 @@ class Stack:
         """What comes before a tensor's name, for each index of the leading axis."""
         return tuple(map(in_layer, self.layers)) or ("",)
 
+    @property
+    def mesh(self) -> Mesh | None:
+        """The mesh that the matrices are spread over, if any."""
+        return next((bank.split.mesh for bank in self.banks if bank.split), None)
+
     def variants_of(self, layer_index: int) -> tuple[int, ...]:
         """Which variant of each bank holds a layer."""
         return tuple(bank.places[layer_index][0] for bank in self.banks)
@@ -200,4 +206,4 @@ def _matrix(
     joined: QuantizedArray, index: Array, rows: Array, split: Split | None
 ) -> QuantizedArray:
     """Some rows of one of a bank's matrices. On a mesh, every device gets them all."""
-    return replicated(take_rows(joined[index], rows), None if split is None else split.mesh)
+    return constrained(take_rows(joined[index], rows), None if split is None else split.mesh)

@@ -2,13 +2,14 @@
 
 The mesh's axis `data` splits tokens, and its axis `expert` splits experts. Every other axis splits
 a matrix's rows, and so does `expert` for a matrix without experts. Blocks run along rows, so no
-block is ever cut.
+block is ever cut. The axes other than `data` also split attention and its cache, by KV heads.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax
@@ -46,16 +47,29 @@ def data_size(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.shape.get(DATA, 1)
 
 
+def batch_axes(mesh: Mesh, size: int) -> tuple[str, ...]:
+    """The `data` axis, if it divides a batch of this size."""
+    return (DATA,) if DATA in mesh.shape and size % mesh.shape[DATA] == 0 else ()
+
+
+def head_axes(mesh: Mesh, kv_heads: int) -> tuple[str, ...]:
+    """The axes other than `data` that divide these heads among the most devices."""
+    names = [name for name in mesh.axis_names if name != DATA]
+    subsets = (axes for count in range(len(names) + 1) for axes in combinations(names, count))
+    sizes = {axes: math.prod(mesh.shape[name] for name in axes) for axes in subsets}
+    return max((axes for axes in sizes if kv_heads % sizes[axes] == 0), key=sizes.__getitem__)
+
+
+def per_device(function: Callable[..., Any], mesh: Mesh, inputs: Any, output: Any) -> Any:
+    """`jax.shard_map` with every axis manual, as a Pallas kernel needs."""
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=output, check_vma=False)
+
+
 def placed(array: np.ndarray, mesh: Mesh | None) -> Array:
     """The array, copied to every device of the mesh, or to the default device."""
     if mesh is None:
         return jax.device_put(array)
     return jax.make_array_from_callback(array.shape, NamedSharding(mesh, P()), array.__getitem__)
-
-
-def replicated(tree: Any, mesh: Mesh | None) -> Any:
-    """Constrain traced values to be whole on every device, so that every host can read them."""
-    return tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(mesh, P()))
 
 
 @dataclass(frozen=True)
@@ -106,6 +120,13 @@ class Split:
         shardings = jax.tree.map(partial(NamedSharding, self.mesh), self._specs(padded))
         return lax.with_sharding_constraint(padded, shardings)
 
+    def placed(self, planes: np.ndarray) -> Array:
+        """Dense matrices `[..., K, N]` on the host, padded and sharded as packed planes are."""
+        if missing := -planes.shape[-1] % self._size(self._row_axes):
+            planes = np.pad(planes, [(0, 0)] * (planes.ndim - 1) + [(0, missing)])
+        sharding = NamedSharding(self.mesh, self._specs(planes))
+        return jax.make_array_from_callback(planes.shape, sharding, planes.__getitem__)
+
     def multiply(
         self,
         product: Callable[..., Array],
@@ -123,9 +144,10 @@ class Split:
             y = lax.psum(product(weights, layer_index, x, chosen), self._expert_axes)
             return lax.all_gather(y, self._row_axes, axis=y.ndim - 1, tiled=True)
 
-        tokens = self._token_spec(x)
+        tokens = P(batch_axes(self.mesh, len(x)))
         specs = tuple(map(self._specs, weights)), P(), tokens, tokens
-        return self._mapped(on_device, specs, tokens)(weights, jnp.int32(layer_index), x, chosen)
+        mapped = per_device(on_device, self.mesh, specs, tokens)
+        return mapped(weights, jnp.int32(layer_index), x, chosen)
 
     def look_up(self, table: QuantizedArray, ids: Array) -> Array:
         """Rows of a table: each device gives those that it holds, and zeros for the others."""
@@ -137,8 +159,8 @@ class Split:
             rows = jnp.where(is_here[..., None], look_up(table, ids, (0,)), 0)
             return lax.psum(rows, self._row_axes)
 
-        tokens = self._token_spec(ids)
-        return self._mapped(on_device, (self._specs(table), tokens), tokens)(table, ids)
+        tokens = P(batch_axes(self.mesh, len(ids)))
+        return per_device(on_device, self.mesh, (self._specs(table), tokens), tokens)(table, ids)
 
     @property
     def _expert_axes(self) -> tuple[str, ...]:
@@ -153,16 +175,10 @@ class Split:
             self.mesh.shape[a] for a in ((axes,) if isinstance(axes, str) else axes or ())
         )
 
-    def _specs(self, weight: QuantizedArray) -> Any:
+    def _specs(self, weight: QuantizedArray | Array | np.ndarray) -> Any:
         """A partition spec for each leaf: packed planes are split, and a column order is not."""
+        if not isinstance(weight, QuantizedArray):  # floats, as `placed` takes them
+            return P(*[None] * (weight.ndim - 1), self._row_axes)
         leading = (None, self._expert_axes) if self.experts else (None,)
         planes, order = P(*leading, None, self._row_axes), P(*leading, None)
         return jax.tree.map(lambda leaf: planes if leaf.ndim == len(planes) else order, weight)
-
-    def _token_spec(self, x: Array) -> P:
-        return P(DATA) if DATA in self.mesh.shape and len(x) % data_size(self.mesh) == 0 else P()
-
-    def _mapped(self, function: Callable[..., Array], inputs: Any, output: P) -> Callable[..., Any]:
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=inputs, out_specs=output, check_vma=False
-        )
