@@ -4,10 +4,9 @@ With explicit axes, every operation must say how its result is sharded. The pack
 that to the compiler, so its entry points make the axes `Auto` while they are traced.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import jax
 from jax import Array
@@ -17,10 +16,10 @@ from jax.sharding import PartitionSpec as P
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Partitioned(ABC):
+@runtime_checkable
+class Partitioned(Protocol):
     """A pytree node that stays sharded among results that are replicated, as a cache does."""
 
-    @abstractmethod
     def _partition_specs(self) -> Any:
         """The node with partition specs in place of its arrays, or of whole subtrees."""
 
@@ -90,6 +89,19 @@ def with_auto_axes(
         shardings(mesh),
         results,
     )
+
+
+def typed_like(new: Any, old: Any) -> Any:
+    """`new`, with its arrays back on `Auto` axes where explicit ones have changed their types.
+
+    The carry of a `lax.scan` must keep its type.
+    """
+
+    def typed(new: Array, old: Array) -> Array:
+        is_same = jax.typeof(new).sharding.spec == jax.typeof(old).sharding.spec
+        return new if is_same else with_auto_axes(lambda array: array, None, new)
+
+    return jax.tree.map(typed, new, old)
 
 
 def explicit_mesh(arrays: Any = ()) -> AbstractMesh | None:

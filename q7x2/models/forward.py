@@ -13,7 +13,14 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from q7x2.checkpoints.names import in_layer
-from q7x2.meshes import constrained, explicit_mesh, leading_axes, on_auto_axes, with_auto_axes
+from q7x2.meshes import (
+    constrained,
+    explicit_mesh,
+    leading_axes,
+    on_auto_axes,
+    typed_like,
+    with_auto_axes,
+)
 from q7x2.models.cache.cache import Cache
 from q7x2.models.cache.pages import Store
 from q7x2.models.checks import check_cache, checked_overrides, checked_tokens, checked_types
@@ -207,7 +214,9 @@ def run_model(
         specs = rows, P(), P() if request.reduce else rows
         return tuple(NamedSharding(mesh, spec) for spec in specs)
 
-    return with_auto_axes(run, shardings, cache, model, tokens, counts, request, overrides, types)
+    arguments = model, tokens, counts, request, overrides, types
+    logits, advanced, taps = with_auto_axes(run, shardings, cache, *arguments)
+    return logits, typed_like(advanced, cache), taps
 
 
 def _run_model(

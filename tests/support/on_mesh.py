@@ -7,18 +7,29 @@ import jax
 import numpy as np
 
 import q7x2
+from q7x2.generation.replies import single_run
+from q7x2.models.cache.cache import read_cached
 from tests.support.numeric import random_tokens
 
 CHUNKS = random_tokens(3, 24)  # not a multiple of the data axis
 
 
+def shares(cache):
+    """The fractions of a pool that this process's devices hold."""
+    pools = jax.tree.leaves(cache._stores)
+    return {shard.data.nbytes / pool.nbytes for pool in pools for shard in pool.addressable_shards}
+
+
 def results(model):
+    run = single_run(model, CHUNKS[0], max_new_tokens=4, stop_tokens=())
     imatrix = q7x2.collect_imatrix(model, CHUNKS)
     names = [name for name in imatrix if name.startswith("blk.1.")]
     return {
         "logits": np.asarray(jax.jit(q7x2.forward)(model, CHUNKS[:2])),
         "perplexity": q7x2.evaluate(model, CHUNKS).perplexity,
-        "reply": q7x2.generate(model, [CHUNKS[0]], 4, stop_tokens=()),
+        "reply": list(run.streamed()),
+        "keys": read_cached(model, run.state.cache, 1, "k", np.arange(16)),
+        "cache_shares": list(shares(run.state.cache)),
         "chunks": imatrix.chunk_count,
         **{name: imatrix.importance(name, model.tensor(name).shape) for name in names},
     }

@@ -18,7 +18,7 @@ from q7x2.arguments import checked_count
 from q7x2.checkpoints.names import in_layer
 from q7x2.errors import ArgumentError, CapacityError, UnsupportedError
 from q7x2.exporting import exportable
-from q7x2.meshes import Partitioned, constrained, on_auto_axes, put
+from q7x2.meshes import constrained, on_auto_axes, put
 from q7x2.models.cache.pages import FLOAT_STORAGE, PACKED_STORAGE, Store
 from q7x2.models.mixers import mixer_for
 from q7x2.models.mixers.base import Mixer
@@ -33,7 +33,7 @@ _NO_PAGE = -1
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Cache(Partitioned):
+class Cache:
     """What a model remembers of a batch of sequences, as a pytree. Make one with `init_cache`.
 
     Each sequence is a row. Keys and values lie in pages of a few tokens, which rows take from one
@@ -203,6 +203,7 @@ class Cache(Partitioned):
         return mixer_for(spec.mixer)
 
     def _partition_specs(self) -> Self:
+        """With this it is `Partitioned`, so its stores stay split in a program's results."""
         specs = jax.tree.map(lambda _: P(), self)
         if self._mesh is None:
             return specs
@@ -312,7 +313,8 @@ def init_cache(
         _most_tokens=None,
         _mesh=model._mesh(),
     )
-    return _with_empty_stores(cache)
+    # Only the stores go on the mesh, so that the counts suit a mesh with either kind of axis.
+    return replace(cache, _stores=_with_empty_stores(cache)._stores)
 
 
 def with_reserved(cache: Cache, tokens: np.ndarray) -> Cache:

@@ -14,15 +14,21 @@ import pytest
 import q7x2
 from tests.support.numeric import relative_error
 from tests.support.on_mesh import results
+from tests.support.tiny import write_tiny_model
 
 ROOT = Path(__file__).parents[3]
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def source(tiny_routed, tmp_path_factory):
+def source(tmp_path_factory):
+    """Its two KV heads can be split over only one axis of two devices."""
+    settings = {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True}
+    folder = write_tiny_model(
+        tmp_path_factory.mktemp("routed"), "granitemoe", num_key_value_heads=2, **settings
+    )
     path = tmp_path_factory.mktemp("sharding") / "model.gguf"
-    q7x2.convert(tiny_routed, path, "Q4_0")
+    q7x2.convert(folder, path, "Q4_0")
     return path
 
 
@@ -67,7 +73,7 @@ def test_results_are_one_devices_and_each_holds_its_share(
     packed = sum(x.nbytes for x in jax.tree.leaves(q7x2.load(source)) if x.dtype.kind == "u")
     for rank in range(processes):
         found = np.load(tmp_path / f"{rank}.npz")
-        for name, expected in alone.items():
+        for name, expected in (alone | {"cache_shares": [1 / 2]}).items():
             assert relative_error(found[name], expected) < 1e-4, name
         np.testing.assert_allclose(found["held"] / packed, share, rtol=0.25)  # tiny rows are padded
 
