@@ -47,7 +47,7 @@ class FloatBank(Bank):
         x = x.astype(self.values.dtype)
         if self.split is None:
             return product(self.values, x)
-        return self.split.multiply(lambda w, _, x, __: product(*w, x), (self.values,), 0, x, None)
+        return self.split.multiply(lambda w, _, x, __: product(w[0], x), (self.values,), 0, x, None)
 
     def look_up(self, ids: Array) -> Array:
         return self.values.T[ids]

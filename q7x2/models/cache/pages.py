@@ -97,8 +97,8 @@ class History:
 
     def partition_specs(self, rows: tuple[str, ...], heads: tuple[str, ...]) -> Any:
         """For `jax.shard_map`, given the axes that split each. The pools keep all their rows."""
-        specs: Any = {"pools": P(None, heads), "layer_index": P()}
-        return replace(self, **specs, table=P(rows), lengths=P(rows))
+        specs: Any = {"pools": P(None, heads), "layer_index": P(), "lengths": P(rows)}
+        return replace(self, **specs, table=P(rows))
 
     def for_reading(self) -> "History":
         """The same without the table, if `tile` does not use it."""
