@@ -1,15 +1,17 @@
 """Compile decode steps and prefills with a GPU's or TPU's real compiler, and no device.
 
-    python -m tests.compile_for_device cuda   # with the `cuda` extra: an H100
+    python -m tests.compile_for_device cuda   # with the extras `cuda` and `bounds`: an H100
     python -m tests.compile_for_device tpu    # with the `tpu` extra: a v5e
 
 Each extra needs a virtual environment of its own, so pytest does not collect this.
 """
 
+import math
+import re
 import sys
 from unittest.mock import patch
 
-from benchmarks.absent import absent_device, placed
+from benchmarks.absent import absent_device, abstract_weight, placed
 
 # isort: split
 import jax
@@ -25,7 +27,7 @@ from q7x2.models.loading import assemble
 from q7x2.models.mixers import mixer_for
 from q7x2.models.weights import stacking
 from q7x2.quants.formats.table import byte_count
-from tests.support.hlo import count_work, float32_buffers
+from tests.support.hlo import count_work, float_buffers
 
 DEPTH = 4096
 ROWS, COLUMNS = 14336, 4096
@@ -33,13 +35,17 @@ MOST_DECODE_SCRATCH = 0.05  # of the weights
 MOST_PREFILL_SCRATCH = 2.5e9
 MOST_READ = 1.3
 MODELS = {  # the recipe, the kinds of layer, and the most launches a layer
-    "llama-3-8b": ("Q4_K_M", 1, {"decode": 40, "prefill": 60}),
-    "gpt-oss-20b": ("MXFP4_MOE", 2, {"decode": 60, "prefill": 90}),
+    "llama-3-8b": ("Q4_K_M", 1, {"decode": 40, "batch": 40, "prefill": 60}),
+    "gpt-oss-20b": ("MXFP4_MOE", 2, {"decode": 60, "batch": 60, "prefill": 90}),
     # To keep CI short, only these models' decode step is compiled, in a recipe of few formats.
     "granite-4.0-h-small": ("Q4_0", 1, {"decode": 80}),
     "deepseek-v3-11-layers": ("Q4_0", 1, {"decode": 80}),
 }
-FORMATS = "Q4_0", "Q8_0", "Q4_K", "IQ4_XS", "MXFP4"
+MOST_INSTRUCTIONS = {  # a weight
+    3.5: "Q4_0 Q4_K Q8_0",
+    5: "Q2_K Q3_K Q5_K Q6_K Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS MXFP4 NVFP4",
+    10: "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S",
+}
 
 
 def abstract_model(config, recipe):
@@ -56,9 +62,9 @@ def abstract_model(config, recipe):
         return jax.eval_shape(lambda: assemble(spec, tensors, "bfloat16"))
 
 
-def compiled_step(model, device, tokens, capacity, options=None):
-    cache = jax.eval_shape(lambda: q7x2.init_cache(model, max_tokens=capacity))
-    arguments = placed(device, model, jax.ShapeDtypeStruct((1, tokens), jnp.int32), cache)
+def compiled_step(model, device, tokens, capacity, options=None, batch=1):
+    cache = jax.eval_shape(lambda: q7x2.init_cache(model, batch, capacity))
+    arguments = placed(device, model, jax.ShapeDtypeStruct((batch, tokens), jnp.int32), cache)
     step = jax.jit(q7x2.step, donate_argnames="cache", static_argnames="last_only")
     return step.lower(*arguments, last_only=True).compile(options), cache
 
@@ -87,13 +93,14 @@ def faults(name, device):
     """Prints a row for each program, and yields what is over its limit."""
     recipe, kinds, most_launches = MODELS[name]
     model = abstract_model(CONFIGS[name], recipe)
-    for work, tokens, most_scratch in (
-        ("decode", 1, MOST_DECODE_SCRATCH * model.nbytes),
-        ("prefill", 512, MOST_PREFILL_SCRATCH),
+    for work, batch, tokens, most_scratch in (
+        ("decode", 1, 1, MOST_DECODE_SCRATCH * model.nbytes),
+        ("batch", 32, 1, MOST_DECODE_SCRATCH * model.nbytes),
+        ("prefill", 1, 512, MOST_PREFILL_SCRATCH),
     ):
         if work not in most_launches:
             continue
-        program, _ = compiled_step(model, device, tokens, DEPTH)
+        program, _ = compiled_step(model, device, tokens, DEPTH, batch=batch)
         scratch = program.memory_analysis().temp_size_in_bytes
         row = f"| {name} {recipe} | {work} | {scratch / 1e6:,.0f} ({scratch / model.nbytes:.1%}) |"
         if scratch >= most_scratch:
@@ -105,6 +112,8 @@ def faults(name, device):
                 yield f"{name}: the launches or decisions of {work}"
             if work == "decode" and widens_cache(program.as_text(), model):
                 yield f"{name}: {work} widens the cache"
+            if work != "decode" and works_in_xla(program.as_text(), model):
+                yield f"{name}: {work} stores a decoded matrix or scores"
         print(row, flush=True)
     if "prefill" not in most_launches:
         return
@@ -122,33 +131,48 @@ def widens_cache(text, model):
     mixers = [mixer_for(layer.mixer) for layer in model.spec.layers]
     attention = [mixer.spec for mixer in mixers if any(mixer.head_counts)][-1]
     wanted = sorted(n for n in (attention.kv_heads, attention.head_dim, DEPTH) if n > 1)
-    return any(sorted(n for n in shape if n > 1) == wanted for shape in float32_buffers(text))
+    return any(sorted(n for n in shape if n > 1) == wanted for shape in float_buffers(text, "f32"))
 
 
-def stores_weights(format, device):
-    """Whether a product takes as much scratch memory as the matrix in bfloat16."""
-    return product_scratch(format, device) >= 2 * ROWS * COLUMNS
+def works_in_xla(text, model):
+    """Whether XLA multiplies matrices, or stores an array of floats as large as a layer's weight.
+
+    Where it does neither, only kernels see decoded weights and attention's scores.
+    """
+    sizes = (math.prod(shape) for shape in float_buffers(text, "bf16"))
+    return bool(re.search(r" dot\(|cublas", text)) or max(sizes, default=0) >= model.spec.width**2
 
 
-def product_scratch(format, device, rows=ROWS, columns=COLUMNS):
-    """For four rows of activations."""
-    blocks = jax.ShapeDtypeStruct((rows, byte_count("a row", format, (columns,))), jnp.uint8)
-    w = jax.eval_shape(lambda data: q7x2.QuantizedArray.from_bytes(data, format), blocks)
-    x = jax.ShapeDtypeStruct((4, columns), jnp.bfloat16)
-    program = jax.jit(q7x2.linear).lower(*placed(device, x, w)).compile()
-    return program.memory_analysis().temp_size_in_bytes
+def product_faults():
+    """Prints a row for each format, and yields what is over its limit."""
+    from benchmarks.bounds import bounds
+
+    print(
+        "\n| Format | Instructions a weight, at 1, 4, 8 and 32 rows | Scratch, MB |\n|---|---|---|"
+    )
+    for limit, formats in MOST_INSTRUCTIONS.items():
+        for format in formats.split():
+            found = [bounds(format, (ROWS, COLUMNS), rows) for rows in (1, 4, 8, 32)]
+            counts = [each["instructions_per_weight"] for each in found]
+            scratch = max(each["scratch_bytes"] for each in found)
+            listed = ", ".join(f"{count:.2f}" for count in counts)
+            print(f"| {format} | {listed} | {scratch / 1e6:.1f} |", flush=True)
+            if max(counts) > limit or scratch >= 16e6 or any(each["spill_bytes"] for each in found):
+                yield f"{format}: the instructions, scratch memory or spills of a product"
 
 
 def needs_row_major(device):
-    """Whether that workaround still saves memory."""
+    """Whether that workaround still saves memory in XLA's product."""
+    x, w = jax.ShapeDtypeStruct((4, COLUMNS), jnp.float16), abstract_weight("Q4_K", ROWS, COLUMNS)
 
     def scratch():
         jax.clear_caches()
-        return product_scratch("Q4_K", device)
+        program = jax.jit(q7x2.linear).lower(*placed(device, x, w)).compile()
+        return program.memory_analysis().temp_size_in_bytes
 
     with patch.object(xla, "row_major", lambda array: array):
         without = scratch()
-    return scratch() < without
+    return scratch() < min(without, 2 * ROWS * COLUMNS)
 
 
 if __name__ == "__main__":
@@ -158,6 +182,6 @@ if __name__ == "__main__":
     print("|---" * 5 + "|")
     failed = [fault for name in MODELS for fault in faults(name, target)]
     if target.platform == "gpu":
-        failed += [f"{format} is stored" for format in FORMATS if stores_weights(format, target)]
+        failed += product_faults()
         failed += [] if needs_row_major(target) else ["xla.row_major is no longer needed"]
     assert not failed, failed

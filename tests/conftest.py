@@ -1,4 +1,5 @@
 import os
+import shutil
 from importlib.metadata import version
 
 import pytest
@@ -68,7 +69,7 @@ def hub(tmp_path, monkeypatch):
 
 def pytest_collection_modifyitems(config, items):
     off = [marker for marker in OPT_IN if not config.getoption(f"--{marker}")]
-    if Version(version("jax")) < Version("0.12"):
+    if Version(version("jax")) < Version("0.12") and not shutil.which("nvidia-smi"):
         off.append("newest")
     opt_in = [item for item in items if any(map(item.get_closest_marker, off))]
     config.hook.pytest_deselected(items=opt_in)

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental import pallas
 
 import q7x2
 from benchmarks import device
@@ -116,6 +118,20 @@ def test_both_programs_lower_for_a_tpu(name, tokens):
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")]
     exported = jax.export.export(program, platforms=["tpu"], disabled_checks=unchecked)(leaves)
     assert exported.out_avals[0].shape == (1, tokens, SIZES["vocab_size"])
+    text = exported.mlir_module()
+    assert 'kernel_name = "packed_product"' in text
+    assert 'kernel_name = "flash_attention"' in text or tokens == 1
+    assert not re.search(r"[x<]f16>", text)
+
+
+@pytest.mark.parametrize("format", ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "NVFP4", "IQ4_XS"])
+def test_a_tpus_product_never_converts_a_float16(format, monkeypatch, capsys):
+    monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, debug=True))
+    w, x = random_tensor(format, (300, 1024)).packed(), np.ones((4, 1024), "bfloat16")
+    exported = jax.export.export(jax.jit(q7x2.linear), platforms=["tpu"])(x, w)
+    kernel = capsys.readouterr().out
+    assert "tpu.matmul" in kernel
+    assert not re.search(r"[x<]f16>", kernel + exported.mlir_module())
 
 
 @pytest.mark.slow

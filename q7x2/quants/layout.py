@@ -199,8 +199,8 @@ def compute_layout(format: Format, is_narrow: bool = False) -> Layout:
 
 def layout_for(format: Format, columns: int, is_narrow: bool = False) -> Layout:
     """The compute layout for rows of `columns` weights."""
-    if format.block_size == 1:
-        format = _widened(format, math.gcd(columns, GROUP))
+    if format.block_size < GROUP and GROUP % format.block_size == 0:
+        format = _widened(format, math.gcd(columns, GROUP) // format.block_size)
     return compute_layout(format, is_narrow)
 
 
@@ -219,10 +219,12 @@ def stretch_of(format: Format) -> int:
 
 @cache
 def _widened(format: Format, count: int) -> Format:
-    """A plain type with many weights a block, so that its products unroll like the others'."""
-    starts = 8 * format.block_bytes * np.arange(count)[:, None]
-    fields = {name: starts + table for name, table in format.fields.items()}
-    return replace(format, block_size=count, fields=fields, sub_block=count)
+    """`count` small blocks as one, so that products see the same groups as in other formats."""
+    starts = 8 * format.block_bytes * np.arange(count)[:, None, None]
+    fields = {name: np.concatenate(starts + table) for name, table in format.fields.items()}
+    size = count * format.block_size
+    sub_block = format.block_size if format.scales else size
+    return replace(format, block_size=size, fields=fields, sub_block=sub_block)
 
 
 def _plane(format: Format, names: list[str], records: int, sizes: tuple[int, ...]) -> Plane:

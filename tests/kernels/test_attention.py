@@ -58,16 +58,16 @@ def test_attention_agrees_with_numpy(name, used):
 
     history = None
     if capacity:
-        # Places that hold no token have what an earlier sequence left.
-        shape = 2, spec.kv_heads, 2 * capacity, spec.head_dim
+        # Places that hold no token have what an earlier sequence left. Row 0 is another device's.
+        shape = 2, spec.kv_heads, 3 * capacity, spec.head_dim
         keys, values = np.full(shape, np.nan, q.dtype), np.full(shape, 9, q.dtype)
         for row, length in enumerate(lengths):
             for at in range(length):
-                slot = row * capacity + at % capacity
+                slot = (1 + row) * capacity + at % capacity
                 keys[1, :, slot], values[1, :, slot] = k[row, at], v[row, at]
         pools = {"k": jnp.asarray(keys.mT).view("u2"), "v": jnp.asarray(values).view("u2")}
         history = History(
-            pools, 1, None, jnp.int32(lengths), "bfloat16", 16, True, None, capacity, 512
+            pools, 1, None, jnp.int32(lengths), "bfloat16", 16, True, None, capacity, 512, 1
         )
     own = (
         jnp.stack([each[row, at : at + new] for row, at in enumerate(lengths)])

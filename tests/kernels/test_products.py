@@ -66,7 +66,9 @@ def test_a_tpu_assembles_every_float16_exactly(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["BF16", "MLX3_G64_BF16", "GPTQ4_G512_F16", "FP8_G128_F32"])
+@pytest.mark.parametrize(
+    "format", ["BF16", "MLX3_G64_BF16", "GPTQ4_G512_F16", "FP8_G128_F32", "FP4_G16_E4M3"]
+)
 def test_other_formats_with_a_gain_and_an_order_of_columns(format, used):
     random, found = np.random.default_rng(0), get_format(format)
     size = 1024 // found.block_size * found.block_bytes

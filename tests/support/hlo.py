@@ -56,9 +56,9 @@ def count_work(text):
     return launches, decisions
 
 
-def float32_buffers(text):
-    """The shapes of the float32 arrays that the program stores."""
+def float_buffers(text, dtype):
+    """The shapes of the arrays of a type, such as `f32`, that the program stores."""
     for instruction, _ in executed(text):
         if instruction.operation not in FREE:
-            for sizes in re.findall(r"f32\[([\d,]+)\]", instruction.result):
+            for sizes in re.findall(rf"{dtype}\[([\d,]+)\]", instruction.result):
                 yield [int(size) for size in sizes.split(",")]

@@ -1,6 +1,7 @@
 """Running the accelerators' kernels on a CPU, in Pallas's interpreters.
 
 Those cannot run PTX, so this has each operation of `q7x2.quants.kernels.registers` in JAX.
+Where JAX has the accelerator, its kernels run there instead.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+from q7x2.models.weights.precision import platform_of
 from q7x2.quants.kernels import choice
 
 PLATFORMS = [pytest.param("cuda", marks=pytest.mark.newest), "tpu"]
@@ -92,7 +94,9 @@ def interpreted(platform):
         return (kernel or plain)(*arguments)
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as monkeypatch:
-        if platform == "tpu":
+        if platform == platform_of(None):  # the device itself is here
+            monkeypatch.setenv("Q7X2_KERNELS", "pallas")
+        elif platform == "tpu":
             from jax.experimental.pallas import tpu
 
             stack.enter_context(

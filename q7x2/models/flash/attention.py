@@ -1,13 +1,14 @@
 """Arranging queries, keys and values for a kernel, and merging the parts that it gives."""
 
 from functools import reduce
+from operator import add
 from types import ModuleType
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from q7x2.models.cache.pages import History
-from q7x2.models.flash.keys import TILE, Partial, Pools, Sight
+from q7x2.models.flash.keys import TILE, Partial, Pools, Sight, capped
 from q7x2.models.spec import Attention
 
 
@@ -47,40 +48,39 @@ def flash(
 ) -> Array:
     """`start`, continued with `attend`'s arguments, but for `q` `[B, kv_heads, rows, D]`."""
     (batch, length, _, dim), parts = v.shape, [start]
-    wide_q = _padded(q, -1, kernel.SIZE)
+    is_latent, wide_q = q.shape[-1] > k.shape[-1], _padded(q, -1, kernel.SIZE)
 
     def copied(keys: Array, values: Array, lengths: Array) -> Pools:
         """From `[B, H, D, S]` and `[B, H, S, D]`."""
-        if q.shape[-1] > k.shape[-1]:  # a latent is the first part of its key too
+        if is_latent:  # a latent is the first part of its key too
             keys = jnp.concatenate([values.mT, keys], axis=2)
-        keys = _padded(_padded(keys, 2, kernel.SIZE), 3, TILE).transpose(1, 2, 0, 3)
-        values = _padded(_padded(values, 3, kernel.SIZE), 2, TILE).swapaxes(0, 1)
-        keys, values = (
-            keys.reshape(*keys.shape[:2], -1),
-            values.reshape(len(values), -1, values.shape[-1]),
-        )
+        keys = _padded(_padded(keys.astype(q.dtype), 2, kernel.SIZE), 3, TILE)
+        values = _padded(_padded(values.astype(q.dtype), 3, kernel.SIZE), 2, TILE)
+        side_by_side = lax.collapse(jnp.moveaxis(keys, 0, 2), 2)[None]
+        zero = jnp.zeros(1, jnp.int32)
         return Pools(
-            keys[None].astype(q.dtype),
-            values[None].astype(q.dtype),
-            jnp.zeros(1, jnp.int32),
-            lengths,
+            side_by_side, lax.collapse(values.swapaxes(0, 1), 1, 3)[None], zero, zero, lengths
         )
 
     if history is not None:
         if _reads_in_place(kernel, q, k, history):
-            keys, values = (history.pools[name].view(q.dtype) for name in "kv")
-            pools = Pools(keys, values, jnp.int32(history.layer_index)[None], history.lengths)
-        else:
-            tile = history.tile(0, size := history.whole_pages(history.most_used))
-            pools = copied(
-                tile.keys.read(0, k.shape[-1]), tile.values.read(0, size), history.lengths
+            size, first_row = (
+                history.capacity,
+                0 if history.first_row is None else history.first_row,
             )
-        parts += kernel.attend(
-            Sight(spec, history.capacity, history.most_used), wide_q, pools, None
-        )
+            pools = Pools(
+                *(history.pools[name].view(q.dtype) for name in "kv"),
+                *(jnp.int32(each)[None] for each in (history.layer_index, first_row)),
+                history.lengths,
+            )
+        else:
+            keys, values, _ = history.tile(0, size := history.whole_pages(history.most_used))
+            pools = copied(keys.read(0, k.shape[-1]), values.read(0, size), history.lengths)
+        sight = Sight(spec, size + -size % TILE, history.most_used, history.capacity)
+        parts += kernel.attend(sight, wide_q, pools, None)
 
     if length == 1:
-        parts.append(_own_key(spec, q, k[:, 0, :, None], v[:, 0, :, None]))
+        parts.append(_own_key(spec, q, k.swapaxes(1, 2), v.swapaxes(1, 2)))
     else:
         # A row of nothing but padding sees its first key, to avoid NaN.
         lengths = jnp.full(batch, length) if spec.causal else mask.sum(1).clip(1)
@@ -88,23 +88,24 @@ def flash(
         if horizons is not None:
             own = jnp.maximum(horizons, jnp.arange(length)[None]).astype(jnp.int32)
             horizons = jnp.repeat(own, q.shape[2] // length, axis=1)
-        parts += kernel.attend(Sight(spec, 0, length), wide_q, pools, horizons)
+        sight = Sight(spec, length + -length % TILE, length)
+        parts += kernel.attend(sight, wide_q, pools, horizons)
+    return _merged([part._replace(values=part.values[..., :dim]) for part in parts])
 
+
+def _merged(parts: list[Partial]) -> Array:
+    """Elementwise, so that XLA fuses it into whatever reads the result."""
     peak = reduce(jnp.maximum, (part.peak for part in parts))
-    shares = [jnp.exp(part.peak - peak) for part in parts]
-    total = sum(share * part.total for share, part in zip(shares, parts, strict=True))
-    mixed = (
-        share[..., None] * part.values[..., :dim] for share, part in zip(shares, parts, strict=True)
+    shares = [(jnp.exp(part.peak - peak), part) for part in parts]
+    total = reduce(add, (share * part.total for share, part in shares))
+    return (
+        reduce(add, (share[..., None] * part.values for share, part in shares)) / total[..., None]
     )
-    return sum(mixed) / total[..., None]
 
 
 def _own_key(spec: Attention, q: Array, k: Array, v: Array) -> Partial:
-    """A single new token's attention to itself, which is too small for a launch."""
-    key = jnp.concatenate([v, k], axis=-1) if q.shape[-1] > k.shape[-1] else k
-    score = (q.astype(jnp.float32) * key.astype(jnp.float32)).sum(-1)
-    if spec.softcap is not None:
-        score = spec.softcap * jnp.tanh(score / spec.softcap)
+    """A single new token's attention to itself, which is too small for a kernel."""
+    score = capped(spec, (q.astype(jnp.float32) * k.astype(jnp.float32)).sum(-1))
     return Partial(score, jnp.ones_like(score), v.astype(jnp.float32))
 
 

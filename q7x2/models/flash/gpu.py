@@ -80,12 +80,12 @@ def _body(
     rows, columns = pl.ds(tile * SIZE, SIZE), pl.ds(part * width, width)
     first, stop = sight.tiles(length, tile * SIZE, SIZE, SIZE, bool(horizons))
     share = lax.div(jnp.maximum(stop - first, 0) + splits - 1, splits)
+    origin = (pools.first_row[0] + batch) * (sight.stride // SIZE)
     first += split * share
     count = jnp.minimum(share, stop - first)
 
     def fetch(turn: Array | int, slot: Array | int) -> None:
-        stride = pools.values.shape[2] // q.shape[0]
-        places = pl.ds(pl.multiple_of(batch * stride + (first + turn) * SIZE, SIZE), SIZE)
+        places = pl.ds((origin + first + turn) * SIZE, SIZE)
         copy = partial(plgpu.copy_gmem_to_smem, barrier=arrived.at[slot])
         copy(pools.keys.at[layer, head, :, places], keys.at[slot])
         copy(pools.values.at[layer, head, places, columns], values.at[slot])

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from q7x2.models.spec import Attention
 
-TILE = 128  # a sequence has a multiple of this many places
+TILE = 128  # places
 LOWEST = float(jnp.finfo(jnp.float32).min)  # finite, so that a row with no key gives no NaN
 
 
@@ -26,6 +26,7 @@ class Pools(NamedTuple):
     keys: Array  # [layers, H, D, B * places]
     values: Array  # [layers, H, B * places, D]
     layer: Array  # [1]
+    first_row: Array  # [1]: the queries' first sequence, among those of the pools
     lengths: Array  # [B]: the tokens that each sequence has put there
 
 
@@ -34,14 +35,16 @@ class Sight:
     """Which places a query sees. Row `r` of the queries is new token `r // group`.
 
     Attributes:
-        capacity: For a cache, the places of a sequence, which are reused as a ring. It is 0 for the
-            new tokens' own keys.
-        most_used: A bound on the places in use.
+        stride: The places between one sequence and the next, a multiple of `TILE`.
+        most_used: A bound on a sequence's places in use.
+        capacity: For a cache, the places that a sequence reuses as a ring. It is 0 for the new
+            tokens' own keys.
     """
 
     spec: Attention
-    capacity: int
+    stride: int
     most_used: int
+    capacity: int = 0
 
     @property
     def group(self) -> int:
@@ -73,6 +76,8 @@ class Sight:
             is_visible &= places - tokens < spec.window
         if spec.window:
             is_visible &= tokens - positions < spec.window
-        if spec.softcap is not None:
-            products = spec.softcap * jnp.tanh(products * (1 / spec.softcap))
-        return jnp.where(is_visible, products, -jnp.inf)
+        return jnp.where(is_visible, capped(spec, products), -jnp.inf)
+
+
+def capped(spec: Attention, scores: Array) -> Array:
+    return scores if spec.softcap is None else spec.softcap * jnp.tanh(scores / spec.softcap)

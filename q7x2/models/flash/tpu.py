@@ -19,19 +19,15 @@ MOST_ROWS, MOST_KEYS = 512, 512  # in a tile
 
 def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list[Partial]:
     """Queries `[B, H, rows, D]` over the pools, in parts that are yet to be merged."""
-    (batch, heads, rows, depth), (*_, places, dim) = q.shape, pools.values.shape
-    height, size = min(rows, MOST_ROWS), math.gcd(places // batch, MOST_KEYS)
+    (batch, heads, rows, depth), dim = q.shape, pools.values.shape[-1]
+    height, size = min(rows, MOST_ROWS), math.gcd(sight.stride, MOST_KEYS)
 
-    def tiles(b: Array, row: Array, lengths: Any) -> tuple[Array, Array]:
-        return sight.tiles(lengths[b], row * height, height, size, horizons is not None)
-
-    def values_at(
-        b: Array, head: Array, row: Array, turn: Array, layer: Any, lengths: Any
-    ) -> tuple:
+    def values_at(b: Array, head: Array, row: Array, turn: Array, *scalars: Any) -> tuple:
         """Outside the range that the rows see, the block stays the same, and is not fetched."""
-        first, stop = tiles(b, row, lengths)
+        layer, first_row, lengths = scalars
+        first, stop = sight.tiles(lengths[b], row * height, height, size, horizons is not None)
         tile = jnp.maximum(jnp.minimum(jnp.maximum(turn, first), stop - 1), 0)
-        return layer[0], head, b * (places // batch // size) + tile, 0
+        return layer[0], head, (first_row[0] + b) * (sight.stride // size) + tile, 0
 
     def keys_at(*at: Any) -> tuple:
         layer, head, tile, _ = values_at(*at)
@@ -42,7 +38,7 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
 
     extra = [] if horizons is None else [horizons[..., None]]
     grid = pltpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=2,
+        num_scalar_prefetch=3,
         grid=(batch, heads, pl.cdiv(rows, height), pl.cdiv(sight.most_used, size)),
         in_specs=[
             by_row(depth),
@@ -58,13 +54,14 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
         grid_spec=grid,
         compiler_params=pltpu.CompilerParams(dimension_semantics=(*["parallel"] * 3, "arbitrary")),
         name="flash_attention",
-    )(pools.layer, pools.lengths, q, pools.keys, pools.values, extra)
+    )(pools.layer, pools.first_row, pools.lengths, q, pools.keys, pools.values, extra)
     return [Partial(peak[..., 0], total[..., 0], values)]
 
 
 def _body(
     sight: Sight,
-    _: Any,
+    _layer: Any,
+    _first_row: Any,
     lengths: Any,
     q: Any,
     keys: Any,

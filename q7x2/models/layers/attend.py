@@ -1,8 +1,9 @@
 """Softmax attention over the cache and the new tokens, with memory that is linear in length.
 
-Keys are taken in a tile at a time, and the softmax is rescaled as they come. On an accelerator,
-the tiles are as large as memory allows and their number is fixed, so the program decides nothing.
-A CPU takes tiles that fit its caches, and only as many as hold tokens.
+Keys are taken in a tile at a time, and the softmax is rescaled as they come. An accelerator does
+that in a kernel from `flash/`. Without one, its tiles are as large as memory allows and their
+number is fixed, so there is no data-dependent control flow. A CPU takes tiles that fit its caches,
+and only as many as hold tokens.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from jax import Array, lax
 
 from q7x2.models.cache.pages import History, Keys
 from q7x2.models.flash import attention as flash
-from q7x2.models.flash.keys import LOWEST, Partial
+from q7x2.models.flash.keys import LOWEST, Partial, capped
 from q7x2.models.spec import Attention
 from q7x2.quants.kernels import choice, verdicts
 from q7x2.quants.kernels.verdicts import Trial, Verdict
@@ -246,9 +247,7 @@ def _add(spec: Attention, state: Partial, queries: _Queries, new: Keys, on_cpu: 
     if queries.latent_dim:
         latents = new.values.read(0, scores.shape[-1])
         scores += matmul(queries.vectors[..., : queries.latent_dim], latents.mT)
-    if spec.softcap is not None:
-        scores = spec.softcap * jnp.tanh(scores / spec.softcap)
-    scores = jnp.where(is_visible, scores, -jnp.inf)
+    scores = jnp.where(is_visible, capped(spec, scores), -jnp.inf)
     peak = lax.stop_gradient(jnp.maximum(state.peak, scores.max(-1)))
     weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(state.peak - peak)
     mixed = banded_matmul(weights.astype(queries.vectors.dtype), new.values, on_cpu)

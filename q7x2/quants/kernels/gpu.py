@@ -6,6 +6,7 @@ registers, and the tensor cores take the weights from there as their tall operan
 as the narrow one. The activations are permuted to the order in which weights come out.
 """
 
+import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ STEP_GROUPS = 8
 STEP = STEP_GROUPS * GROUP  # columns
 CHUNK = 64  # columns in a line of swizzled shared memory, and in one call of `wgmma`
 MOST_TOKENS = 128  # in a tile
-MULTIPROCESSORS, SHARED_BYTES = 132, 227 << 10  # of an H100
+MULTIPROCESSORS, SHARED_BYTES = 132, 226 << 10  # of an H100
 SWIZZLED = plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(2 * CHUNK)  # for `wgmma`
 
 
@@ -49,11 +50,24 @@ class Tiling(NamedTuple):
 
 def tiling_for(layout: Layout, batches: int, tokens: int, rows: int, columns: int) -> Tiling:
     tiles = pl.cdiv(tokens, MOST_TOKENS)
-    tokens = pl.cdiv(tokens, 8 * tiles) * 8
-    height = 128
-    blocks, steps = batches * tiles * pl.cdiv(rows, height), pl.cdiv(columns, STEP)
-    splits = max(1, min(3 * MULTIPROCESSORS // blocks, steps // 2))
-    return Tiling(height, tokens, pl.cdiv(steps, splits), 3 if tokens <= 32 else 2)
+    tokens, steps = pl.cdiv(tokens, 8 * tiles) * 8, pl.cdiv(columns, STEP)
+    table = decoder_for(layout).table
+    free = SHARED_BYTES - (0 if table is None else table.nbytes)
+
+    def stage_bytes(height: int) -> int:
+        tiling = Tiling(height, tokens, 0, 0)
+        windows = (
+            math.prod(_window(layout, key, tiling)) * plane.dtype.itemsize
+            for key, plane in layout.planes.items()
+        )
+        return sum(windows) + 2 * tokens * STEP
+
+    height = 128 if 2 * stage_bytes(128) <= free else 64
+    stages = min(3 if tokens <= 32 else 2, free // stage_bytes(height))
+    resident = max(1, min(3, free // (stages * stage_bytes(height))))
+    most = min(resident * MULTIPROCESSORS // (batches * tiles * pl.cdiv(rows, height)), steps // 2)
+    splits = max(n for n in range(1, max(most, 1) + 1) if -steps % n <= steps // 16)
+    return Tiling(height, tokens, pl.cdiv(steps, splits), stages)
 
 
 def multiply(

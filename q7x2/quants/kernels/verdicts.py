@@ -86,7 +86,11 @@ def _device(platform: str) -> Any:
 
 
 def _remembered(device: Any, name: str, kernel: ModuleType, trials: Trials) -> Verdict:
-    versions = device.client.platform_version, jax.__version__, _source(Path(str(kernel.__file__)).parent)
+    versions = (
+        device.client.platform_version,
+        jax.__version__,
+        _source(Path(str(kernel.__file__)).parent),
+    )
     facts = device.device_kind, versions, name
     folder = cache_folder("kernels")
     path = folder and folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"

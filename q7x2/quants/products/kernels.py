@@ -15,7 +15,7 @@ from q7x2.quants.array import GAIN, QuantizedArray, holds_floats, pack_blocks
 from q7x2.quants.formats import get_format
 from q7x2.quants.kernels import choice, verdicts
 from q7x2.quants.kernels.verdicts import Trial, Verdict
-from q7x2.quants.layout import GROUP, Layout, compute_layout, file_layout
+from q7x2.quants.layout import GROUP, Layout, file_layout
 from q7x2.quants.products.fused import fused_product
 from q7x2.quants.products.matrix import Matrix
 from q7x2.quants.products.tiled import tiled_product
@@ -44,7 +44,7 @@ def with_kernel(
 
 def product_verdict(platform: str, weight: QuantizedArray, dtype: Any) -> Verdict:
     """Which product multiplies this weight by activations of `dtype` on a GPU or a TPU."""
-    if holds_floats(weight) or not _is_supported(platform, weight._layout):
+    if holds_floats(weight) or weight._is_narrow or not _is_supported(platform, weight._layout):
         return Verdict(False, "the kernel cannot decode this weight")
     trials = partial(_trials, weight.format)
     return verdicts.verdict(platform, f"product {weight.format}", dtype, kernels, trials)
@@ -62,7 +62,7 @@ def kernels(platform: str) -> ModuleType:
 
 def _is_supported(platform: str, layout: Layout) -> bool:
     format = layout.format
-    if layout.group != GROUP or layout is not compute_layout(format, False):
+    if layout.group != GROUP:
         return False
     if platform == "tpu":  # whose vector unit cannot look up a lattice's points
         return "index" not in format.fields
