@@ -29,6 +29,9 @@ TOOLS = next(path for root in nvidia.__path__ for path in Path(root).glob("cu*/b
 INSTRUCTIONS_A_SECOND = H100["core_count"] * H100["fpus_per_core"] * H100["clock_rate_ghz"] * 1e9
 BYTES_A_SECOND = 3.0e12
 WARPGROUP, HGMMA_WEIGHTS = 128, 64 * 16  # threads, and the weights in one of their products
+KERNEL = "packed_product"
+
+_compiled = {}  # Mosaic compiles a kernel, and so dumps it, only once in a process
 
 
 def assembled(ptx):
@@ -81,15 +84,17 @@ def bounds(format, shape, rows):
             for name, grid, block in re.findall(pattern, launches)
         }
         tiling = gpu.tiling_for(weight._layout, 1, rows, *shape)
-        threads["packed_product"] = WARPGROUP * math.prod(tiling.grid(1, rows, *shape).values())
+        threads[KERNEL] = WARPGROUP * math.prod(tiling.grid(1, rows, *shape).values())
         products = tiling.steps * gpu.STEP * tiling.rows // HGMMA_WEIGHTS
         files = {
             name.removesuffix("_mosaic_gpu_kernel"): ptx
             for ptx in Path(folder).glob("*.ptx")
             for name in re.findall(r"\.entry (\w+)", ptx.read_text())
         }
-        kernels = {name: assembled(files[name]) for name in threads}
-    total = sum(threads[name] * executed(lines, products) for name, (lines, _) in kernels.items())
+        kernels = {name: assembled(files[name]) for name in threads.keys() & files.keys()}
+    key = format, tuple(shape), tiling
+    kernels[KERNEL] = _compiled.setdefault(key, kernels.get(KERNEL))
+    total = sum(count * executed(kernels[name][0], products) for name, count in threads.items())
     return {
         "rows": rows,
         "instructions_per_weight": total / weight.size,
