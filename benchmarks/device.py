@@ -23,9 +23,11 @@ from q7x2.generation.speed import measure_speed
 from q7x2.models.loading import activation_dtype, assemble
 from q7x2.quants.quantizers.catalog import QUANTIZERS
 from tests.support.cases import CASES, SIZES
+from tests.support.numeric import relative_error
 
-TOLERANCE = 1e-4  # of the largest result, in float32
-REPEATS, SEQUENCES, NEW_TOKENS, CHUNKS = 16, 8, 64, 2
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-6}  # of the largest result
+ROWS, COPIES, REPEATS = (1, 32, 512), 4, 64
+SEQUENCES, NEW_TOKENS, CHUNKS = 32, 128, 2
 FORMATS = list(dict.fromkeys([*QUANTIZERS, "F16", "BF16"]))
 
 
@@ -35,7 +37,7 @@ def difference(function, *arguments):
         jax.device_get(jax.jit(function)(*jax.device_put(arguments, device)))
         for device in (jax.devices()[0], jax.devices("cpu")[0])
     )
-    return np.max([abs(a - b).max() / abs(b).max() for a, b in zip(ours, cpus, strict=True)])
+    return np.max([relative_error(*pair) for pair in zip(ours, cpus, strict=True)])
 
 
 @jax.jit
@@ -61,34 +63,43 @@ def side_by_side(function, items):
 
 
 def formats(names, shape):
-    x, buffer = jnp.ones((512, shape[1]), activation_dtype(None)), jnp.ones(1 << 27)
+    """Yields each difference over its tolerance."""
+    buffer = jnp.ones(1 << 27)
     bandwidth = 2 * buffer.nbytes / seconds(jax.jit(jnp.negative), buffer)
-    dense = [jnp.ones(shape, jnp.bfloat16) for _ in range(2)]
-    dense_few, dense_many = (seconds(repeated, dense, rows) / REPEATS for rows in (x[:1], x))
-    sample = np.random.default_rng(0).standard_normal((20, 512), np.float32)
-    floats = np.random.default_rng(0).standard_normal((shape[0] // 8, shape[1]), np.float32)
+    random = np.random.default_rng(0)
+    x = jnp.asarray(
+        random.standard_normal((max(ROWS), shape[1]), np.float32), activation_dtype(None)
+    )
+    sample = random.standard_normal((20, 512), np.float32)
+    floats = random.standard_normal((shape[0] // 8, shape[1]), np.float32)
+
+    def timed(weights):
+        return [partial(repeated, weights, x[:rows]) for rows in ROWS]
 
     def prepare(format):
-        error = difference(products, random_tensor(format, (256, 512)).packed(), sample)
-        weights = [random_tensor(format, shape).packed() for _ in range(2)]
-        jobs = [partial(repeated, weights, rows) for rows in (x[:1], x)]
-        jobs.append(partial(q7x2.quantize, floats, format, np.ones(shape[1])))
+        small = random_tensor(format, (256, 512)).packed()
+        errors = [difference(products, small, sample.astype(dtype)) for dtype in TOLERANCES]
+        weights = [random_tensor(format, shape).packed() for _ in range(COPIES)]
+        jobs = [*timed(weights), partial(q7x2.quantize, floats, format, np.ones(shape[1]))]
         jax.block_until_ready([job() for job in jobs])
-        return error, weights[0].nbytes, jobs
+        return errors, weights[0].nbytes, jobs
+
+    def times(jobs):
+        return " | ".join(f"{1e6 * seconds(job) / REPEATS:.0f}" for job in jobs)
 
     print(
-        "| Format | Difference | One row, µs | Times dense | Of the bandwidth | "
-        "512 rows, times dense | Quantizing, million weights/s |\n" + "|---" * 7 + "|"
+        "| Format | Difference in float32, bfloat16 | MB | 1 row, µs | 32 rows | 512 rows | "
+        "Quantizing, million weights/s |\n" + "|---" * 7 + "|"
     )
-    for format, (error, size, jobs) in zip(names, side_by_side(prepare, names), strict=True):
-        few, many = (seconds(job) / REPEATS for job in jobs[:2])
+    dense = [jnp.tile(jnp.asarray(floats, x.dtype), (8, 1)) for _ in range(COPIES)]
+    print(f"| Dense {x.dtype} | | {dense[0].nbytes / 1e6:.0f} | {times(timed(dense))} | |")
+    for format, (errors, size, jobs) in zip(names, side_by_side(prepare, names), strict=True):
         print(
-            f"| {format} | {error:.0e} | {1e6 * few:.0f} | {dense_few / few:.2f} | "
-            f"{size / few / bandwidth:.0%} | {dense_many / many:.2f} | "
-            f"{floats.size / seconds(jobs[2], rounds=1) / 1e6:.0f} |",
+            f"| {format} | {errors[0]:.0e}, {errors[1]:.0e} | {size / 1e6:.0f} | "
+            f"{times(jobs[:-1])} | {floats.size / seconds(jobs[-1], rounds=1) / 1e6:.0f} |",
             flush=True,
         )
-        yield error
+        yield from np.divide(errors, list(TOLERANCES.values()))
     print(f"\nCopying moves {bandwidth / 1e9:,.0f} GB/s.\n")
 
 
@@ -108,20 +119,20 @@ def families(names):
     print("| Family | Difference |\n|---|---|")
     for name, error in zip(names, side_by_side(check, names), strict=True):
         print(f"| {name} | {error:.0e} |", flush=True)
-        yield error
+        yield error / TOLERANCES["float32"]
 
 
-def whole_models(config):
+def whole_models(config, recipes):
     print(
         f"\n| Recipe | Prefill, tokens/s | Decode | {SEQUENCES} sequences | Imatrix | "
         "Weights read, GB/s |\n" + "|---" * 6 + "|"
     )
     chunks = np.random.default_rng(0).integers(config["vocab_size"], size=(CHUNKS, 512))
-    prompts = chunks[0, :SEQUENCES, None]
-    for recipe in ("Q4_K_M", "BF16"):
+    prompts, verdicts = chunks[0, :SEQUENCES, None], {}
+    for recipe in recipes:
         _, spec, tensors = random_model(config, recipe)
         model = assemble(spec, tensors, activation_dtype(None), precision="fast")
-        speed = measure_speed(model, 512, 2 * NEW_TOKENS, 2)
+        speed = measure_speed(model, 512, NEW_TOKENS, 3)
         batch = seconds(partial(q7x2.generate, model, prompts, NEW_TOKENS, 0, ()), rounds=1)
         imatrix = seconds(partial(q7x2.collect_imatrix, model, chunks), rounds=1)
         print(
@@ -130,6 +141,8 @@ def whole_models(config):
             f"{speed.decode * active_weights(model)[1] / 1e9:.0f} |",
             flush=True,
         )
+        verdicts |= speed.kernels
+    print("".join(f"\n{name}: {verdict}" for name, verdict in verdicts.items()))
 
 
 def main(arguments=None):
@@ -137,15 +150,17 @@ def main(arguments=None):
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--formats", nargs="*", default=FORMATS)
     parser.add_argument("--families", nargs="*", default=CASES)
+    parser.add_argument("--recipes", nargs="*", default=("Q4_K_M", "BF16"))
     options = parser.parse_args(arguments)
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
     shape = (512, 1024) if options.small else (14336, 4096)
     errors = [*formats(options.formats, shape), *families(options.families)]
     small = {"vocab_size": 1024, "hidden_size": 512, "intermediate_size": 1024, "head_dim": 16}
     whole_models(
-        CONFIGS["llama-3-8b"] | (small | {"num_hidden_layers": 2} if options.small else {})
+        CONFIGS["llama-3-8b"] | (small | {"num_hidden_layers": 2} if options.small else {}),
+        options.recipes,
     )
-    return int(not np.max([0, *errors]) <= TOLERANCE)
+    return int(not np.max([0, *errors]) <= 1)
 
 
 if __name__ == "__main__":

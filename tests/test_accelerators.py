@@ -135,6 +135,9 @@ def test_a_tpus_product_never_converts_a_float16(format, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_device_benchmark_runs(capsys):
-    assert device.main(["--small", "--formats", "Q4_K", "--families", "gpt_oss"]) == 0
+def test_the_device_benchmark_runs(capsys, monkeypatch):
+    for name in ("COPIES", "REPEATS", "NEW_TOKENS"):
+        monkeypatch.setattr(device, name, 2)
+    subset = "--formats", "Q4_K", "--families", "gpt_oss", "--recipes", "Q4_K_M"
+    assert device.main(["--small", *subset]) == 0
     assert "| gpt_oss | 0e+00 |" in capsys.readouterr().out

@@ -68,11 +68,9 @@ def flash(
                 history.capacity,
                 0 if history.first_row is None else history.first_row,
             )
-            pools = Pools(
-                *(history.pools[name].view(q.dtype) for name in "kv"),
-                *(jnp.int32(each)[None] for each in (history.layer_index, first_row)),
-                history.lengths,
-            )
+            stored = {name: pool.view(q.dtype) for name, pool in history.pools.items()}
+            layer, row = (jnp.int32(each)[None] for each in (history.layer_index, first_row))
+            pools = Pools(stored["k"], stored["v"], layer, row, history.lengths)
         else:
             keys, values, _ = history.tile(0, size := history.whole_pages(history.most_used))
             pools = copied(keys.read(0, k.shape[-1]), values.read(0, size), history.lengths)

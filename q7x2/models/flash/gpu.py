@@ -37,9 +37,10 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
     mixed = jax.ShapeDtypeStruct((splits, *q.shape[:3], dim), jnp.float32)
     kernel = plgpu.kernel(
         partial(_body, sight, splits),
-        out_type=[Partial(statistic, statistic, mixed)],
+        out_type=[Partial._make((statistic, statistic, mixed))],
         scratch_types=[
             plgpu.SMEM((SIZE, depth), q.dtype, transforms=SWIZZLED),
+            [plgpu.SMEM((SIZE,), jnp.int32) for _ in extra],
             plgpu.SMEM((stages, depth, SIZE), q.dtype, transforms=SWIZZLED),
             plgpu.SMEM((stages, SIZE, width), q.dtype, transforms=SWIZZLED),
             plgpu.SMEM(
@@ -47,7 +48,7 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
                 jnp.float32,
                 transforms=(plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)),
             ),
-            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=1 + len(extra)),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         ],
         grid=tuple(grid.values()),
@@ -65,10 +66,11 @@ def _body(
     sight: Sight,
     splits: int,
     q: Any,
-    pools: Pools,
+    pools: Any,
     horizons: list[Any],
-    result: Partial,
+    result: Any,
     own_q: Any,
+    own_horizons: list[Any],
     keys: Any,
     values: Any,
     own_result: Any,
@@ -121,19 +123,21 @@ def _body(
         return Partial(peak, total, mixed)
 
     plgpu.copy_gmem_to_smem(q.at[batch, head, rows], own_q, q_arrived)
+    for each, own in zip(horizons, own_horizons, strict=True):
+        plgpu.copy_gmem_to_smem(each.at[batch, rows], own, q_arrived)
     for turn in range(stages):
         pl.when(turn < count)(partial(fetch, turn, turn))
-    seen = [plgpu.load(each.at[batch, rows], layout=ROWS, optimized=False) for each in horizons]
     plgpu.barrier_wait(q_arrived)
-    start = (plgpu.layout_cast(jnp.full(SIZE, value, jnp.float32), ROWS) for value in (LOWEST, 0))
-    state = lax.fori_loop(0, jnp.maximum(count, 0), add, Partial(*start, zeros(width)))
+    seen = [plgpu.layout_cast(own[...], ROWS) for own in own_horizons]
+    peak, total = (plgpu.layout_cast(jnp.full(SIZE, at, jnp.float32), ROWS) for at in (LOWEST, 0))
+    state = lax.fori_loop(0, jnp.maximum(count, 0), add, Partial(peak, total, zeros(width)))
 
     own_result[...] = state.values
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(own_result, result.values.at[split, batch, head, rows, columns])
 
     @pl.when(part == 0)
-    def _() -> None:
+    def _write_statistics() -> None:
         result.peak[split, batch, head, rows] = state.peak
         result.total[split, batch, head, rows] = state.total
 

@@ -52,7 +52,9 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
         partial(_body, sight),
         [jax.ShapeDtypeStruct((*q.shape[:3], width), jnp.float32) for width in (1, 1, dim)],
         grid_spec=grid,
-        compiler_params=pltpu.CompilerParams(dimension_semantics=(*["parallel"] * 3, "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
+        ),
         name="flash_attention",
     )(pools.layer, pools.first_row, pools.lengths, q, pools.keys, pools.values, extra)
     return [Partial(peak[..., 0], total[..., 0], values)]

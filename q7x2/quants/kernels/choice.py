@@ -24,7 +24,9 @@ _either_p = Primitive("kernel_or_xla")
 def either(plain: Function, choose: Chooser, *arguments: Any) -> Array:
     """`plain(*arguments)`, or the same from the kernel that `choose` gives for the platform."""
     leaves, tree = jax.tree.flatten(arguments)
-    flat = jax.jit(lambda *leaves: plain(*tree.unflatten(leaves)))  # so that it is traced once
+    flat = jax.jit(
+        lambda *leaves: plain(*jax.tree.unflatten(tree, leaves))
+    )  # so that it is traced once
     (result,) = jax.make_jaxpr(flat)(*leaves).out_avals
     return _either_p.bind(*leaves, plain=flat, choose=choose, tree=tree, result=result)
 

@@ -89,11 +89,10 @@ def operand(pairs: Sequence[Array]) -> Array:
 def _instruction(ptx: str, *arguments: Words) -> Array:
     arrays = [each for each in arguments if not isinstance(each, int)]
 
-    def one(*words: ir.Value) -> ir.Value:
+    def one(*words: ir.Value) -> Any:
         given = iter(words)
         operands = [
-            arith.constant(_word(), each) if isinstance(each, int) else next(given)
-            for each in arguments
+            mgpu.c(each, _word()) if isinstance(each, int) else next(given) for each in arguments
         ]
         kinds = ",".join(["=r", *("r" if each.type == _word() else "f" for each in operands)])
         return llvm.inline_asm(_word(), operands, ptx, kinds)
