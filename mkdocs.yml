@@ -79,6 +79,7 @@ nav:
       - internals/architecture.md
       - internals/glossary.md
       - internals/engine.md
+      - internals/kernels.md
       - internals/quantizers.md
       - internals/streams.md
       - internals/adding-a-format.md

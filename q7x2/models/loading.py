@@ -52,7 +52,7 @@ def load(
         quant: One of llama-quantize's recipes, such as `Q4_K_M`, to apply on the way.
         dtype: The activations' type: float32 on a CPU and bfloat16 elsewhere by default.
         mesh: Devices to spread the weights over. Its axis `data` splits tokens, `expert` splits
-            experts, and any other splits each matrix's rows.
+            experts, and any other splits each matrix's rows, and attention's KV heads.
         precision: `"exact"` multiplies the stored weights by unrounded activations. `"fast"` keeps
             a 16-bit cache, and on a CPU rounds activations to 8 or 16 bits, as llama.cpp does.
         allow_requantize: Let `quant` change tensors that are quantized already.
