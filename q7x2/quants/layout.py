@@ -181,13 +181,14 @@ def stretch_of(format: Format) -> int:
     """How many adjacent weights the integer product can sum in an int16; 0 if it cannot run.
 
     The levels must be evenly spaced, and a stretch must share its scales and fill whole words.
+    Its activations must have room for a mean size of 64 steps, which is about 8 bits' worth.
     """
     if format.level is not None or format.signed:
         return 0
     bits = format.fields["codes"].shape[1]
-    fitting = 2**15 // (2 ** (bits - 1) * 2**7)  # centred codes times 8-bit activations
-    stretch = min(fitting, format.sub_block, math.gcd(format.block_size, GROUP))
-    return stretch if stretch >= 16 and stretch * bits % NARROW_BITS == 0 else 0
+    stretch = min(format.sub_block, math.gcd(format.block_size, GROUP))
+    fits = stretch * 2 ** (bits - 1) * 64 <= 2**15
+    return stretch if fits and stretch >= 16 and stretch * bits % NARROW_BITS == 0 else 0
 
 
 @cache

@@ -45,11 +45,11 @@ class Matrix:
     def columns(self) -> int:
         return self.weight.shape[-1]
 
-    def word(self, key: str, word: int) -> Array:
-        """That word of each record of a plane: `[blocks, records, rows]`."""
+    def word(self, key: str, word: int, first: int = 0, step: int = 1) -> Array:
+        """That word of a plane's records `[first::step]`: `[blocks, records, rows]`."""
         count = self.layout.row_records(key, self.columns)
-        part = self._slice(self.weight._planes[key], word * count, count)
-        return part.reshape(-1, self.layout.planes[key].records, self.rows)
+        part = self._slice(self.weight._planes[key], word * count + first, count - step + 1)[::step]
+        return part.reshape(-1, max(self.layout.planes[key].records // step, 1), self.rows)
 
     def gain(self) -> Array | None:
         """Each row's multiplier, `[1, rows]`."""
