@@ -8,6 +8,7 @@ from jax import lax
 
 from q7x2 import xla
 from q7x2.quants.array import QuantizedArray
+from q7x2.quants.format import Formula
 from q7x2.quants.formats import get_format
 from q7x2.quants.formats.expanded import EXPANSIONS, Expansion
 from q7x2.quants.layout import Layout, Planes, stretch_of
@@ -31,6 +32,17 @@ def unprepared(w: QuantizedArray) -> QuantizedArray:
     """`w` as the exact path holds it. An expanded format stays expanded."""
     exact = replace(w, _is_fast=False)
     return _laid_out_as(w, replace(exact, _planes={}, _is_narrow=False)) if w._is_narrow else exact
+
+
+def with_stored_scales(layout: Layout) -> Layout:
+    """`layout`, decoding scales in a loop of their own. A CPU would decode them for each weight."""
+
+    def stored(formula: Formula) -> Formula:
+        return lambda fields: xla.stored(formula(fields))
+
+    format = layout.format
+    scales, offset = tuple(map(stored, format.scales)), format.offset and stored(format.offset)
+    return replace(layout, format=replace(format, scales=scales, offset=offset))
 
 
 def cpu_arithmetic() -> str:

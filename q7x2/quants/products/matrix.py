@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from q7x2 import xla
 from q7x2.quants.array import GAIN, QuantizedArray, holds_floats, stored_values
+from q7x2.quants.fast import with_stored_scales
 from q7x2.quants.layout import Layout, Planes
 
 Index = Array | int
@@ -65,7 +66,8 @@ class Matrix:
         if not holds_floats(self.weight):
             # An accelerator would otherwise rearrange the whole stack to suit a tile's decoding.
             planes = lax.platform_dependent(planes, cpu=lambda same: same, default=_as_stored)
-        return stored_values(self.layout, planes, self.columns)
+        layout = with_stored_scales(self.layout) if self.weight._is_narrow else self.layout
+        return stored_values(layout, planes, self.columns)
 
     def reorder(self, x: Array) -> Array:
         """Activations `[..., K]` in stored column order."""
