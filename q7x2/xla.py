@@ -99,7 +99,7 @@ def opaque_zero(x: Array) -> Array:
     return (first < first).astype(jnp.int32)
 
 
-def stored(x: Array) -> Array:
+def stored(x: T) -> T:
     """`x`, computed in a loop of its own and stored, if CAN_STORE."""
     return lax.optimization_barrier(x)
 

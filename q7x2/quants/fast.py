@@ -47,7 +47,7 @@ def with_stored_scales(layout: Layout) -> Layout:
 
 def cpu_arithmetic() -> str:
     """What the fast path multiplies in here, for a report."""
-    few = "int8" if xla.CAN_STORE else "float32"
+    few = "int16" if xla.CAN_STORE else "float32"
     return f"{few} for a few rows, {'bfloat16' if xla.has_bfloat16() else 'float32'} for many"
 
 

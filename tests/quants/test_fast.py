@@ -58,7 +58,9 @@ def test_the_largest_sums_do_not_overflow(format, codes):
     blocks[0, codes], blocks[1, codes] = 0, 255
     w = prepared(q7x2.QuantizedArray.from_bytes(blocks, format))
     dense = expected_values(blocks, format)
-    for x in (np.ones((1, size), np.float32), -np.ones((1, size), np.float32)):
+    spread = np.random.default_rng(0).uniform(1, 2, (15, size))
+    positive = np.vstack([spread, 1e-9 + np.eye(1, size)]).astype(np.float32)
+    for x in (positive, -positive):
         seen = rounded(x, format) if w._is_narrow else x
         assert relative_error(q7x2.linear(x, w), seen @ dense.T) < 1e-5
 

@@ -31,7 +31,7 @@ from q7x2.quants.products.fused import FieldsAt
 from q7x2.quants.products.matrix import Matrix
 
 TILE_WEIGHTS = 1 << 26  # keeps the sums at 4 MB for each stretch of a group
-# The most that the second loop adds up. XLA stores what has many more readers.
+# The most that the second loop adds up. XLA stores an array that has many more readers.
 FOLDED_GROUPS, FOLDED_BLOCKS = 4, 12
 
 
@@ -40,7 +40,7 @@ class Rounded(NamedTuple):
 
     integers: Array
     steps: Array  # one for each stretch
-    sums: Array  # of each stretch
+    totals: Array  # of each stretch's rounded values
 
 
 def integer_product(x: Array, matrix: Matrix) -> Array:
@@ -74,8 +74,8 @@ def _rounded(x: Array, layout: Layout) -> Rounded:
     steps = xla.stored(reduce(add, map(jnp.abs, _columns(x))) * (1 / room))
     integers = lax.round(x / jnp.where(steps > 0, steps, 1), lax.RoundingMethod.TO_NEAREST_EVEN)
     integers = xla.stored(integers.astype(jnp.int16))
-    sums = reduce(add, _columns(integers)).astype(jnp.float32) * steps
-    return Rounded(integers, steps, xla.stored(sums))
+    totals = reduce(add, _columns(integers)).astype(jnp.float32) * steps
+    return Rounded(integers, steps, xla.stored(totals))
 
 
 def _integer_sums(x: Array, matrix: Matrix) -> list[Array]:
@@ -97,19 +97,20 @@ def _scaled(sums: list[Array], x: Rounded, matrix: Matrix) -> Array:
     fold = max(count for count in range(1, most + 1) if length % count == 0)
 
     def part(first: int, array: Array) -> Array:
+        """`[first::fold]` along the axis, or the one scale that a whole block shares."""
         return lax.slice_in_dim(array, first % array.shape[axis], None, fold, axis)
 
     terms = []
-    for index, (total, steps, x_sums) in enumerate(zip(sums, x.steps, x.sums, strict=True)):
+    for index, (products, steps, totals) in enumerate(zip(sums, x.steps, x.totals, strict=True)):
         # Several rows of `x` share one decoding of the scales.
         shared = xla.stored(_scales(matrix, index)) if rows > 1 else None
         for first in range(fold):
             own = partial(part, first)
             scale, *offsets = map(own, shared) if shared else _scales(matrix, index, first, fold)
-            share = own(total).astype(jnp.float32) * own(steps)
+            share = own(products).astype(jnp.float32) * own(steps)
             if format.zero != _centre(format):
-                share += (_centre(format) - format.zero) * own(x_sums)
-            terms += [share * scale, *(offset * -own(x_sums) for offset in offsets)]
+                share += (_centre(format) - format.zero) * own(totals)
+            terms += [share * scale, *(offset * -own(totals) for offset in offsets)]
     return xla.stored(chained_sum(terms))
 
 
