@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from q7x2 import xla
 from q7x2.quants.array import GAIN, QuantizedArray, holds_floats, stored_values
+from q7x2.quants.fast import with_stored_scales
 from q7x2.quants.layout import Layout, Planes
 
 Index = Array | int
@@ -45,12 +46,12 @@ class Matrix:
     def columns(self) -> int:
         return self.weight.shape[-1]
 
-    def word(self, key: str, word: int) -> Array:
-        """That word of each record of a plane: `[blocks, records, rows]`."""
-        plane = self.weight._planes[key]
-        first = word * plane.shape[-2] // self.layout.record_words(key)
-        part = self._slice(plane, first, self.layout.row_records(key, self.columns))
-        return part.reshape(-1, self.layout.planes[key].records, self.rows)
+    def word(self, key: str, word: int, first: int = 0, step: int = 1) -> Array:
+        """That word of a plane's records `[first::step]`: `[blocks, records, rows]`."""
+        plane, count = self.weight._planes[key], self.layout.row_records(key, self.columns)
+        start = word * plane.shape[-2] // self.layout.record_words(key)
+        part = self._slice(plane, start + first, count - step + 1)[::step]
+        return part.reshape(-1, max(self.layout.planes[key].records // step, 1), self.rows)
 
     def gain(self) -> Array | None:
         """Each row's multiplier, `[1, rows]`."""
@@ -66,7 +67,8 @@ class Matrix:
         if not holds_floats(self.weight):
             # An accelerator would otherwise rearrange the whole stack to suit a tile's decoding.
             planes = lax.platform_dependent(planes, cpu=lambda same: same, default=_as_stored)
-        return stored_values(self.layout, planes, self.columns)
+        layout = with_stored_scales(self.layout) if self.weight._is_narrow else self.layout
+        return stored_values(layout, planes, self.columns)
 
     def reorder(self, x: Array) -> Array:
         """Activations `[..., K]` in stored column order."""
