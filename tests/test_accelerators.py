@@ -141,3 +141,21 @@ def test_the_device_benchmark_runs(capsys, monkeypatch):
     subset = "--formats", "Q4_K", "--families", "gpt_oss", "--recipes", "Q4_K_M"
     assert device.main(["--small", *subset]) == 0
     assert "| gpt_oss | 0e+00 |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_kernels_lower_whatever_jax_is_set_to(platform):
+    w, x = random_tensor("Q4_0", (3, 40, 64)).packed(), np.ones((5, 64), "bfloat16")
+    with jax.enable_x64(), jax.default_matmul_precision("high"):
+        traced = jax.jit(q7x2.expert_linear).trace(x, w, np.ones((5, 2), np.int32))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "mosaic_gpu" in text or "tpu_custom_call" in text
+
+
+def test_a_context_that_pallas_refuses_gets_xlas_product():
+    w, x = random_tensor("Q4_0", (40, 64)).packed(), np.ones((5, 64), "bfloat16")
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
+    traced = jax.jit(jax.shard_map(q7x2.linear, mesh=mesh, **specs)).trace(x, w)
+    with pytest.warns(UserWarning, match="in place of a kernel.*check_vma"):
+        assert "tpu_custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -104,6 +104,25 @@ def test_a_good_kernel_runs_and_its_verdict_is_kept(plant, monkeypatch, tmp_path
     assert traces[4:] == traces[:3]
 
 
+def test_a_kernel_that_ended_a_process_is_not_tried_again(plant, monkeypatch):
+    def crash(_):
+        raise SystemExit
+
+    traces = plant(right)
+    monkeypatch.setattr(verdicts, "_time", crash)
+    with pytest.raises(SystemExit):
+        multiplied()
+    assert multiplied() == verdicts.UNFINISHED
+    assert len(traces) == 2
+
+
+def test_hosts_agree_because_no_time_decides(plant, monkeypatch, tmp_path):
+    plant(slow)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert multiplied().uses_kernel
+    assert not list(tmp_path.rglob("*.json"))
+
+
 def test_a_variable_forces_either(plant, monkeypatch):
     traces = plant(slow)
     monkeypatch.setenv("Q7X2_KERNELS", "xla")

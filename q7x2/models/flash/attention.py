@@ -32,7 +32,7 @@ def _reads_in_place(kernel: ModuleType, q: Array, k: Array, history: History) ->
     """Whether the kernel can take the cache's own buffers. Otherwise it gets a layer's copy."""
     is_whole = history.capacity % TILE == 0 and q.shape[-1] % kernel.SIZE == 0
     is_plain = history.is_in_order and history.storage == q.dtype.name
-    return is_whole and is_plain and q.shape[-1] == k.shape[-1]
+    return is_whole and is_plain and q.shape[-1] == k.shape[-1] == history.pools["v"].shape[-1]
 
 
 def flash(

@@ -32,7 +32,8 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
     stages = 2 if depth <= 256 else 1
     q = jnp.pad(q, ((0, 0), (0, 0), (0, -rows % 8), (0, 0)))
     extra = [] if horizons is None else [jnp.pad(horizons, ((0, 0), (0, -rows % SIZE)))]
-    grid = {"batch": batch, "head": heads, "split": splits, "part": dim // width, "tile": tiles}
+    # Only the last axis may be longer than 65,535.
+    grid = {"head": heads, "split": splits, "part": dim // width, "tile": tiles, "batch": batch}
     statistic = jax.ShapeDtypeStruct((splits, batch, heads, tiles * SIZE), jnp.float32)
     mixed = jax.ShapeDtypeStruct((splits, *q.shape[:3], dim), jnp.float32)
     kernel = plgpu.kernel(

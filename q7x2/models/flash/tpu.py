@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from q7x2.models.flash.keys import LOWEST, Partial, Pools, Sight
+from q7x2.quants.kernels.tpu import dot
 
 SIZE = 8  # heads are a multiple of this wide
 WIDEST = 1024
@@ -76,7 +77,6 @@ def _body(
     shape, length = (q.shape[0], values.shape[0]), lengths[pl.program_id(0)]
     first_row, turn = pl.program_id(2) * shape[0], pl.program_id(3)
     first, stop = sight.tiles(length, first_row, *shape, bool(horizons))
-    dot = partial(lax.dot, preferred_element_type=jnp.float32)
 
     @pl.when(turn == 0)
     def _start() -> None:

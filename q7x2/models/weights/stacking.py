@@ -84,8 +84,7 @@ def _bank(
         members.append(parts)
     rows = tuple((name, part.shape[-2]) for name, part in zip(names, parts, strict=True))
     total, experts = sum(count for _, count in rows), parts[0].shape[:-2]
-    if len(layers) == 1 and platform_of(mesh) == "cuda":
-        # Vocabularies have any size, and the kernel would pad a copy of the head at every step.
+    if platform_of(mesh) == "cuda":  # or the kernel would pad a copy at every step
         total += -total % (ROW_MULTIPLE * (1 if mesh is None else mesh.size))
     split = None if mesh is None else Split(mesh, experts[0] if experts else None)
 

@@ -4,6 +4,7 @@ The choice waits until the program is lowered, when its platform and devices are
 never traces a kernel, nor imports Pallas. Derivatives and `vmap` take XLA's implementation.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,11 +25,14 @@ _either_p = Primitive("kernel_or_xla")
 def either(plain: Function, choose: Chooser, *arguments: Any) -> Array:
     """`plain(*arguments)`, or the same from the kernel that `choose` gives for the platform."""
     leaves, tree = jax.tree.flatten(arguments)
-    flat = jax.jit(
-        lambda *leaves: plain(*jax.tree.unflatten(tree, leaves))
-    )  # so that it is traced once
+    flat = _flattened(plain, tree)
     (result,) = jax.make_jaxpr(flat)(*leaves).out_avals
     return _either_p.bind(*leaves, plain=flat, choose=choose, tree=tree, result=result)
+
+
+def _flattened(function: Function, tree: Any) -> Function:
+    """Jitted, so that it is traced only once."""
+    return jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
 
 
 def _plain(*leaves: Any, plain: Function, **_: Any) -> Array:
@@ -41,14 +45,19 @@ def _eagerly(*leaves: Any, **parameters: Any) -> Array:
 
 
 def _lower(platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
-    kernel = parameters["choose"](platform) if _is_on_one_device(context) else None
+    def lowered(function: Function) -> Any:
+        return mlir.lower_fun(function, multiple_results=False)(context, *operands)
 
-    def run(*leaves: Any) -> Array:
-        if kernel is None:
-            return _plain(*leaves, **parameters)
-        return kernel(*parameters["tree"].unflatten(leaves))
-
-    return mlir.lower_fun(run, multiple_results=False)(context, *operands)
+    if _is_on_one_device(context) and (kernel := parameters["choose"](platform)) is not None:
+        flat = _flattened(kernel, parameters["tree"])
+        with jax.enable_x64(False):  # a kernel's indices have 32 bits
+            try:
+                jax.make_jaxpr(flat)(*context.avals_in)
+            except Exception as error:  # Pallas refuses some contexts that no trial has
+                warnings.warn(f"XLA's code runs in place of a kernel: {error}", stacklevel=1)
+            else:
+                return lowered(flat)
+    return lowered(parameters["plain"])
 
 
 def _is_on_one_device(context: Any) -> bool:

@@ -82,10 +82,10 @@ def multiply(
     tiling = tiling or tiling_for(layout, batches, tokens, rows, columns)
     grid = tiling.grid(batches, tokens, rows, columns)
     x = _padded(x, batches, grid["token"] * tiling.tokens, columns + -columns % STEP)
+    if rows % ROW_MULTIPLE:
+        planes, which = _aligned(planes, which)
     by_word = {
-        key: _padded(plane, *plane.shape[:2], rows + -rows % ROW_MULTIPLE).reshape(
-            len(plane), layout.record_words(key), -1, rows + -rows % ROW_MULTIPLE
-        )
+        key: plane.reshape(len(plane), layout.record_words(key), -1, plane.shape[-1])
         for key, plane in planes.items()
     }
     tables = [] if decoder.table is None else [jnp.asarray(decoder.table)]
@@ -199,6 +199,16 @@ def _permuted(x: Array, distance: int) -> Array:
     """The columns in the order of `registers.operand`: by pair, odd group, group and half."""
     by_position = x.reshape(-1, STEP_GROUPS // 2, 2, GROUP // (2 * distance), 2, distance)
     return by_position.transpose(0, 3, 5, 2, 1, 4).reshape(x.shape)
+
+
+def _aligned(planes: Planes, which: Array) -> tuple[Planes, Array]:
+    """Copies with rows of padding, of no more matrices than are used. A model's need none."""
+    count, _, rows = next(iter(planes.values())).shape
+    if len(which) < count:
+        planes = {key: plane[which] for key, plane in planes.items()}
+        which = jnp.where(which < 0, -1, jnp.arange(len(which)))
+    rows += -rows % ROW_MULTIPLE
+    return {key: _padded(plane, *plane.shape[:2], rows) for key, plane in planes.items()}, which
 
 
 def _padded(array: Array, *shape: int) -> Array:

@@ -22,6 +22,9 @@ POSITIONS = 4  # in one product, whose depth then fills the matrix unit from 1,0
 MOST_TOKENS, MOST_INPUT_BYTES = 128, 4 << 20  # in a tile
 VMEM_BYTES = 32 << 20
 
+# Whatever `jax_default_matmul_precision` says, which is meant for float32.
+dot = partial(lax.dot, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+
 
 def multiply(x: Array, planes: Planes, which: Array, layout: Layout) -> Array:
     """`x[b] @ matrices[which[b]].T`: bfloat16 `[B, M, K]` -> float32 `[B, M, N]`.
@@ -92,5 +95,5 @@ def _body(
         total = jnp.zeros(result.shape, jnp.float32)
         for index, first in enumerate(range(0, GROUP, POSITIONS)):
             tile = jnp.concatenate([weights(at) for at in range(first, first + POSITIONS)])
-            total += lax.dot(x[index], tile.astype(x.dtype), preferred_element_type=jnp.float32)
+            total += dot(x[index], tile.astype(x.dtype))
         result[...] = total

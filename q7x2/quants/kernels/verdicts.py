@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -40,6 +41,8 @@ class Trial(NamedTuple):
     plain: Callable[..., Array]
     arguments: tuple
 
+
+UNFINISHED = Verdict(False, "an earlier trial of the kernel did not finish")
 
 Trials = Callable[[ModuleType], Iterable[Trial]]
 
@@ -86,56 +89,72 @@ def _device(platform: str) -> Any:
 
 
 def _remembered(device: Any, name: str, kernel: ModuleType, trials: Trials) -> Verdict:
-    versions = (
-        device.client.platform_version,
-        jax.__version__,
-        _source(Path(str(kernel.__file__)).parent),
-    )
-    facts = device.device_kind, versions, name
-    folder = cache_folder("kernels")
-    path = folder and folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+    # Hosts must all compile the same program, so there neither times nor old files may decide.
+    is_alone = jax.process_count() == 1
+    path = _path(device, name) if is_alone else None
+
+    def store(found: Verdict | None) -> None:
+        with suppress(OSError):
+            if path is not None:
+                path.write_text(json.dumps(found), encoding="utf-8")
+
     with suppress(OSError, ValueError, TypeError):  # a damaged file only means another trial
-        if path:
+        if path is not None:
             return Verdict(*json.loads(path.read_bytes()))
     try:
-        with jax.default_device(device):
-            found = _judged(trials(kernel))
-    except Exception as error:  # not stored, as the cause may pass: a full device, a lost package
+        with jax.default_device(device), jax.enable_x64(False):
+            programs = [_compiled(trial) for trial in trials(kernel)]
+            store(UNFINISHED)  # a kernel that faults or hangs ends the process, but only once
+            found = _judged(programs, is_timed=is_alone)
+    except Exception as error:
+        if "RESOURCE_EXHAUSTED" in str(error):  # the device may have room next time
+            store(None)
         first_line = str(error).strip().partition("\n")[0]
         return Verdict(False, f"the kernel failed with {type(error).__name__}: {first_line:.200}")
-    with suppress(OSError):
-        if path:
-            path.write_text(json.dumps(found), encoding="utf-8")
+    store(found)
     return found
 
 
+def _path(device: Any, name: str) -> Path | None:
+    facts = device.device_kind, device.client.platform_version, jax.__version__, _source(), name
+    folder = cache_folder("kernels")
+    return folder and folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+
+
 @cache
-def _source(folder: Path) -> bytes:
-    """A digest of the kernels' code, so that a changed kernel is tried again."""
-    files = sorted(folder.glob("*.py"))
+def _source() -> bytes:
+    """A digest of the package's code, so that a changed kernel is tried again."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
-def _judged(trials: Iterable[Trial]) -> Verdict:
-    seconds = np.zeros(2)
-    for *functions, arguments in trials:
-        programs = [_repeated(function) for function in functions]
-        found, expected = (np.asarray(each(*arguments), np.float64) for each in programs)
+def _compiled(trial: Trial) -> list[Callable[[], Array]]:
+    """The kernel's program and XLA's. Each makes a call for every slice of the first argument."""
+
+    def repeated(function: Callable[..., Array], inputs: Array, *rest: Any) -> Array:
+        return lax.map(lambda x: function(x, *rest), inputs)
+
+    programs = (jax.jit(partial(repeated, each)) for each in (trial.kernel, trial.plain))
+    return [partial(each.lower(*trial.arguments).compile(), *trial.arguments) for each in programs]
+
+
+def _judged(trials: list[list[Callable[[], Array]]], is_timed: bool) -> Verdict:
+    speeds = []
+    for programs in trials:
+        found, expected = (np.asarray(each(), np.float64) for each in programs)
         columns = expected.reshape(-1, expected.shape[-1])
         error = np.max(np.abs(found - expected) / np.sqrt(np.mean(columns**2, axis=0)))
         if not error <= TOLERANCE:
             return Verdict(False, f"the kernel is wrong here, by {error:.1e}")
-        seconds += np.min([[_time(each, arguments) for each in programs] for _ in range(ROUNDS)], 0)
-    ours, theirs = seconds
-    return Verdict(bool(ours <= theirs), f"the kernel is {theirs / ours:.2f} times as fast here")
+        ours, theirs = np.min([[_time(each) for each in programs] for _ in range(ROUNDS)], axis=0)
+        speeds.append(theirs / ours)
+    if not is_timed:
+        return Verdict(True, "the kernel is right here")
+    speed = statistics.geometric_mean(speeds)
+    return Verdict(speed >= 1, f"the kernel is {speed:.2f} times as fast here")
 
 
-def _repeated(function: Callable[..., Array]) -> Callable[..., Array]:
-    """The results of many calls, each on another of the first argument's slices."""
-    return jax.jit(lambda inputs, *rest: lax.map(lambda x: function(x, *rest), inputs))
-
-
-def _time(program: Callable[..., Array], arguments: tuple) -> float:
+def _time(program: Callable[[], Array]) -> float:
     start = time.perf_counter()
-    jax.block_until_ready(program(*arguments))
+    jax.block_until_ready(program())
     return time.perf_counter() - start

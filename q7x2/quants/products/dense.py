@@ -16,7 +16,7 @@ from q7x2.quants.products.tiled import tiled_product
 
 # The most rows for a product that decodes once for each row. Decoding a tile takes longer.
 FUSED_ROWS, INTEGER_ROWS = 8, 16
-KERNEL_ROWS = 1024  # above this, decoding once and a dense product are faster
+KERNEL_ROWS = 1024  # the kernel decodes again for every 128 rows, where XLA decodes once
 
 Product = Callable[[Array, Matrix], Array]
 

@@ -98,7 +98,7 @@ def _word_reader(x: Array, matrix: Matrix) -> Callable[[str, int], Array]:
     # A GPU stores the decoded weights that rows share, so each row seems to have its own.
     first = x[:, 0, None, None, None]
     zeros = lax.platform_dependent(
-        cuda=lambda: first < first, default=lambda: jnp.zeros(first.shape, bool)
+        cuda=lambda: first < first, default=lambda: jnp.zeros_like(first, bool)
     )
     return cache(lambda key, index: read(key, index) ^ zeros)
 
