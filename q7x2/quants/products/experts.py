@@ -33,7 +33,7 @@ def expert_product(x: Array, experts: Matrix, chosen: Array) -> Array:
     count = experts.weight.shape[-3]
     is_real = (chosen >= 0) & (chosen < count)
     flat = jnp.where(is_real, chosen, count).ravel().astype(jnp.int32)
-    sources = jnp.arange(flat.size) // (chosen.shape[1] // x.shape[1])
+    sources = jnp.arange(flat.size, dtype=jnp.int32) // (chosen.shape[1] // x.shape[1])
     rows = x.reshape(-1, x.shape[-1])
     result = with_kernel(_by_xla, _by_kernel, rows, experts, sources, flat)
     return jnp.where(is_real[..., None], result.reshape(*chosen.shape, -1), 0)
