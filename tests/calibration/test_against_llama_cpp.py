@@ -119,6 +119,7 @@ def test_imatrix_matches(model, flags, llama_flags, request, here, tmp_path):
         np.testing.assert_allclose(tensors[name], values, tolerance, err_msg=name, strict=True)
 
 
+@pytest.mark.slow
 def test_perplexity_matches(smol_file, prose, capsys):
     expected = llama_perplexity(smol_file, prose)
     run_q7x2("eval", smol_file, prose, "--json")

@@ -20,6 +20,7 @@ def first_layers_input(model, texts, projection):
     return next(x[: rows.tokens] for names, x in rows.inputs.items() if projection in names)
 
 
+@pytest.mark.slow
 def test_first_tokens_reach_a_layer_as_texts_of_their_own(tiny_routed):
     chunks = random_tokens(2, 28)
     starts = first_tokens(chunks)

@@ -10,6 +10,7 @@ from q7x2.checkpoints.tensor import Tensor
 from q7x2.streams.parts import Part, Rows
 
 
+@pytest.mark.slow
 def test_experts_with_few_tokens_are_shrunk_harder_and_unreached_ones_stay_finite(monkeypatch):
     rng, name, shrinkages = np.random.default_rng(0), "ffn_down_exps", {}
     mixing, weights = rng.standard_normal((64, 64), np.float32), rng.standard_normal((4, 32, 64))
@@ -33,6 +34,7 @@ def test_experts_with_few_tokens_are_shrunk_harder_and_unreached_ones_stay_finit
     assert np.std(values[3] - weights[3]) == pytest.approx(0.08, abs=0.02)
 
 
+@pytest.mark.slow
 def test_an_experts_channels_that_calibration_left_idle_are_not_sacrificed():
     rng, name = np.random.default_rng(0), "ffn_down_exps"
     weights = rng.standard_normal((1, 256, 256), np.float32)

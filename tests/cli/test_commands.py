@@ -35,6 +35,7 @@ def test_the_readmes_command():
 @pytest.mark.parametrize(
     ("flags", "precision"), [([], "fast"), (["--precision", "exact"], "exact")]
 )
+@pytest.mark.slow
 def test_raw_generation_continues_the_prompt(tiny_gguf, capsys, flags, precision):
     assert main(["generate", str(tiny_gguf), "-p", "abc", "-n", "6", "--raw", *flags]) == 0
     tokenizer = q7x2.load_tokenizer(tiny_gguf)

@@ -48,6 +48,7 @@ def imatrix(wide_gguf):
         "--output-tensor-type f16 --token-embedding-type q8_0 Q4_K_M",
     ],
 )
+@pytest.mark.slow
 def test_llama_quantizes_types_and_keys(arguments, wide, wide_gguf, imatrix, out, monkeypatch):
     monkeypatch.chdir(imatrix.parent)
     *flags, recipe = arguments.split()

@@ -40,6 +40,7 @@ def assert_same_model(path, reference):
                 assert repr(ours.typed_metadata[key]) == repr(value), key
 
 
+@pytest.mark.slow
 def test_bf16_has_the_reference_converters_tensors(converted):
     folder, path = converted
     if (script := shutil.which("convert_hf_to_gguf.py")) is None:

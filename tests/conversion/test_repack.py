@@ -73,6 +73,7 @@ def test_bytes_are_always_gguf_blocks():
         ("llama", gptq(sym=True), "Q4_0", "Q4_0", ("embed_tokens", "lm_head")),
     ],
 )
+@pytest.mark.slow
 def test_converting_is_a_lossless_repack(source, scheme, recipe, format, also, request, tmp_path):
     folder, twin = write_model(request.getfixturevalue(source), tmp_path, scheme, also)
     path, expected = tmp_path / "out.gguf", reference_logits(twin, TOKENS)
@@ -105,6 +106,7 @@ def test_loading_with_a_recipe_never_rounds_a_multiplier_away(llama, tmp_path):
         q7x2.load(folder, quant="NVFP4")
 
 
+@pytest.mark.slow
 def test_gemma4s_own_expert_scales_survive_an_nvfp4_repack(tmp_path):
     source = write_case(tmp_path / "float", "gemma4_moe", moe_intermediate_size=64)
     scheme, stored = packed.MODELOPT_FP4, load_file(source / "model.safetensors")

@@ -40,6 +40,7 @@ def test_a_gguf_becomes_the_folder_that_it_came_from(name, folder_of, tmp_path):
     assert ours["architectures"] == theirs["architectures"]
 
 
+@pytest.mark.slow
 def test_a_quantized_file_gives_our_logits_and_its_tokenizer(tiny_routed, tmp_path):
     q7x2.convert(tiny_routed, path := tmp_path / "model.gguf", "Q4_0")
     folder = to_folder(path, tmp_path / "back")

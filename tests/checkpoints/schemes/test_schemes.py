@@ -202,6 +202,7 @@ def tiny_gpt_oss(tmp_path_factory):
         pytest.param("tiny_mixtral", gptq(shuffled=True), (), id="gptq-act-order"),
     ],
 )
+@pytest.mark.slow
 def test_whole_models_agree_with_transformers(source, scheme, also, request, tmp_path):
     folder, twin = packed.write_model(request.getfixturevalue(source), tmp_path, scheme, also)
     model, tokens = q7x2.load(folder), random_tokens(1, 12)
@@ -209,6 +210,7 @@ def test_whole_models_agree_with_transformers(source, scheme, also, request, tmp
     assert model.nbytes <= 1.15 * (folder / "model.safetensors").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_swiglu_layer_runs_from_mxfp4_tensors_through_a_paged_bfloat16_cache(tmp_path):
     names = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     tensors = {f"{name}_norm.weight": torch.ones(32) for name in ("attn", "ffn")}

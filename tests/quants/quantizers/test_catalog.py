@@ -64,6 +64,7 @@ def test_rules_give_the_values_of_ggml(format, real):
     [(format, "varied") for format in LEGACY + SEARCHED]
     + [(format, "none") for format in SEARCHED if format not in ggml.NEEDS_IMPORTANCE],
 )
+@pytest.mark.slow
 def test_searches_match_ggml(format, kind, real):
     importance = importance_of(kind)
     ours, theirs = squared_errors(real, format, importance)

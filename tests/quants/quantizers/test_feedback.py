@@ -56,6 +56,7 @@ def test_feedback_lowers_held_out_error(format):
     ids=["zero", "constant", "three tokens", "dead channels", "indefinite", "tiny"],
 )
 @pytest.mark.parametrize("format", ["Q4_0", "Q4_K", "IQ3_S"])
+@pytest.mark.slow
 def test_singular_hessians_leave_the_weights_close(format, hessian):
     blocks = encode_with_feedback(WEIGHTS, format, hessian, 0.0)
     assert ggml.is_valid(blocks, format)
