@@ -25,6 +25,7 @@ STEP_GROUPS = 8
 STEP = STEP_GROUPS * GROUP  # columns
 CHUNK = 64  # columns in a line of swizzled shared memory, and in one call of `wgmma`
 MOST_TOKENS = 128  # in a tile
+MOST_RESIDENT = 3  # blocks whose registers fit one multiprocessor
 MULTIPROCESSORS, SHARED_BYTES = 132, 226 << 10  # of an H100
 SWIZZLED = plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(2 * CHUNK)  # for `wgmma`
 
@@ -36,8 +37,6 @@ class Tiling(NamedTuple):
     tokens: int
     steps: int
     stages: int
-    skew: int = 4
-    wait: int = 1
 
     def grid(self, batches: int, tokens: int, rows: int, columns: int) -> dict[str, int]:
         return {
@@ -49,37 +48,34 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(layout: Layout, batches: int, tokens: int, rows: int, columns: int) -> Tiling:
-    tiles = pl.cdiv(tokens, MOST_TOKENS)
-    tokens, steps = pl.cdiv(tokens, 8 * tiles) * 8, pl.cdiv(columns, STEP)
-    table = decoder_for(layout).table
-    free = SHARED_BYTES - (0 if table is None else table.nbytes)
+    """Tiles that fit shared memory, and as many splits as let all blocks run at once."""
+    tiles, steps = pl.cdiv(tokens, MOST_TOKENS), pl.cdiv(columns, STEP)
+    tokens, table = pl.cdiv(tokens, 8 * tiles) * 8, decoder_for(layout).table
+    table_bytes = 0 if table is None else table.nbytes
 
     def stage_bytes(height: int) -> int:
-        tiling = Tiling(height, tokens, 0, 0)
-        windows = (
-            math.prod(_window(layout, key, tiling)) * plane.dtype.itemsize
+        return 2 * tokens * STEP + sum(
+            math.prod(_window(layout, key, height)) * plane.dtype.itemsize
             for key, plane in layout.planes.items()
         )
-        return sum(windows) + 2 * tokens * STEP
 
+    free = SHARED_BYTES - table_bytes
     height = 128 if 2 * stage_bytes(128) <= free else 64
     stages = min(3 if tokens <= 32 else 2, free // stage_bytes(height))
-    resident = max(1, min(3, free // (stages * stage_bytes(height))))
+    resident = min(MOST_RESIDENT, SHARED_BYTES // (stages * stage_bytes(height) + table_bytes))
     most = min(resident * MULTIPROCESSORS // (batches * tiles * pl.cdiv(rows, height)), steps // 2)
-    splits = max(n for n in range(1, max(most, 1) + 1) if -steps % n <= steps // 16)
+    splits = max(n for n in range(1, max(most, 1) + 1) if -steps % n <= steps // 16)  # little waste
     return Tiling(height, tokens, pl.cdiv(steps, splits), stages)
 
 
-def multiply(
-    x: Array, planes: Planes, which: Array, layout: Layout, tiling: Tiling | None = None
-) -> Array:
+def multiply(x: Array, planes: Planes, which: Array, layout: Layout) -> Array:
     """`x[b] @ matrices[which[b]].T`: bfloat16 `[B, M, K]` -> float32 `[B, M, N]`.
 
     `planes` are those of a stack, `[S, words, N]`. A batch whose `which` is negative is skipped.
     """
     (batches, tokens, columns), rows = x.shape, next(iter(planes.values())).shape[-1]
     decoder = decoder_for(layout)
-    tiling = tiling or tiling_for(layout, batches, tokens, rows, columns)
+    tiling = tiling_for(layout, batches, tokens, rows, columns)
     grid = tiling.grid(batches, tokens, rows, columns)
     x = _padded(x, batches, grid["token"] * tiling.tokens, columns + -columns % STEP)
     if rows % ROW_MULTIPLE:
@@ -96,7 +92,7 @@ def multiply(
         scratch_types=[
             plgpu.SMEM((tiling.stages, tiling.tokens, STEP), x.dtype, transforms=SWIZZLED),
             {
-                key: plgpu.SMEM((tiling.stages, *_window(layout, key, tiling)), plane.dtype)
+                key: plgpu.SMEM((tiling.stages, *_window(layout, key, tiling.rows)), plane.dtype)
                 for key, plane in planes.items()
             },
             [plgpu.SMEM(table.shape, table.dtype) for table in tables],
@@ -162,8 +158,7 @@ def _body(
                 weights = registers.operand([next(pairs) for _ in range(CHUNK // 16)])
                 inputs = x_slots.at[slot, :, pl.ds(start, CHUNK)]
                 plgpu.wgmma(total, weights, inputs.transpose((1, 0)))
-                if tiling.wait >= 0:
-                    plgpu.wgmma_wait(tiling.wait)
+                plgpu.wgmma_wait(1)  # the next chunk is decoded while this one is multiplied
             plgpu.wgmma_wait(0)
             pl.when(turn + tiling.stages < tiling.steps)(partial(fetch, turn + tiling.stages, slot))
 
@@ -185,14 +180,14 @@ def _record_groups(layout: Layout, key: str) -> int:
     return layout.format.block_size // GROUP // layout.planes[key].records
 
 
-def _window(layout: Layout, key: str, tiling: Tiling) -> tuple[int, int, int]:
+def _window(layout: Layout, key: str, rows: int) -> tuple[int, int, int]:
     """The words, records and rows of a plane that a step copies."""
     plane, records = layout.planes[key], pl.cdiv(STEP_GROUPS, _record_groups(layout, key))
     if records == STEP_GROUPS and plane.word_bits == 32:
         # With a few spare rows, the groups that a warp reads at once lie in different banks.
-        return layout.record_words(key), records, tiling.rows + tiling.skew
-    least = 128 // (tiling.rows * plane.dtype.itemsize)  # each word must start on 128 bytes
-    return layout.record_words(key), max(records, least), tiling.rows
+        return layout.record_words(key), records, rows + 4
+    least = 128 // (rows * plane.dtype.itemsize)  # each word must start on 128 bytes
+    return layout.record_words(key), max(records, least), rows
 
 
 def _permuted(x: Array, distance: int) -> Array:
