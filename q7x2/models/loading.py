@@ -54,7 +54,7 @@ def load(
         mesh: Devices to spread the weights over. Its axis `data` splits tokens, `expert` splits
             experts, and any other splits each matrix's rows, and attention's KV heads.
         precision: `"exact"` multiplies the stored weights by unrounded activations. `"fast"` keeps
-            a 16-bit cache, and on a CPU rounds activations to 8 or 16 bits, as llama.cpp does.
+            a 16-bit cache, and on a CPU rounds activations to 16 bits or fewer.
         allow_requantize: Let `quant` change tensors that are quantized already.
         progress: Show a progress bar on standard error.
         dense: Patterns, as for `Model.tensors`, of matrices to hold as float32 arrays, which

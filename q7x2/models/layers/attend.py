@@ -93,9 +93,8 @@ def _by_kernel(
     horizons: Array | None,
 ) -> Array:
     batch, length, heads, _ = q.shape
-    rows = lax.collapse(
-        q.reshape(batch, length, spec.kv_heads, -1, q.shape[-1]).swapaxes(1, 2), 2, 4
-    )
+    by_head = q.reshape(batch, length, spec.kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
+    rows = lax.collapse(by_head, 2, 4)
     start = _start(rows[..., : v.shape[-1]], sinks)
     mixed = flash.flash(kernel, spec, start, rows, k, v, history, mask, horizons)
     by_token = mixed.reshape(batch, spec.kv_heads, length, -1).swapaxes(1, 2)

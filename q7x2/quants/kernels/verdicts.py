@@ -22,7 +22,9 @@ from q7x2.caches import cache_folder
 from q7x2.errors import ArgumentError
 
 VARIABLE = "Q7X2_KERNELS"
-TOLERANCE = 0.05  # of a column's RMS, for its worst element; bfloat16's rounding gives a third
+# For the worst element, as a share of its column's RMS. Two right results in bfloat16 can differ by
+# 0.04, and one wrong position in each group of 32 gives about 1.
+TOLERANCE = 0.1
 REPEATS, ROUNDS = 16, 5  # calls in one program, and timings of that program
 
 

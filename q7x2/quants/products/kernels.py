@@ -1,6 +1,5 @@
 """Products through an accelerator's kernel, where there is one that has passed its trial."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
@@ -67,10 +66,7 @@ def _is_supported(platform: str, layout: Layout) -> bool:
     if platform == "tpu":  # whose vector unit cannot look up a lattice's points
         return "index" not in format.fields
     # A step of the GPU's kernel holds whole blocks, or lies within one.
-    return "blocks" not in layout.planes or math.gcd(format.block_size, 256) in (
-        format.block_size,
-        256,
-    )
+    return "blocks" not in layout.planes or 0 in (256 % format.block_size, format.block_size % 256)
 
 
 def _batched(kernel: ModuleType, x: Array, matrices: Matrix, chosen: Array | None = None) -> Array:
