@@ -112,8 +112,10 @@ def faults(name, device):
                 yield f"{name}: the launches or decisions of {work}"
             if work == "decode" and widens_cache(program.as_text(), model):
                 yield f"{name}: {work} widens the cache"
-            if work != "decode" and works_in_xla(program.as_text(), model):
+            if work != "decode" and multiplies_in_xla(program.as_text()):
                 yield f"{name}: {work} stores a decoded matrix or scores"
+            if work == "batch" and stores_a_matrix(program.as_text(), model):
+                yield f"{name}: {work} stores an array as large as a weight"
         print(row, flush=True)
     if "prefill" not in most_launches:
         return
@@ -134,13 +136,16 @@ def widens_cache(text, model):
     return any(sorted(n for n in shape if n > 1) == wanted for shape in float_buffers(text, "f32"))
 
 
-def works_in_xla(text, model):
-    """Whether XLA multiplies matrices, or stores an array of floats as large as a layer's weight.
+def multiplies_in_xla(text):
+    """Where it does not, only kernels see decoded weights and attention's scores."""
+    return bool(re.search(r" dot\(|cublas", text))
 
-    Where it does neither, only kernels see decoded weights and attention's scores.
-    """
-    sizes = (math.prod(shape) for shape in float_buffers(text, "bf16"))
-    return bool(re.search(r" dot\(|cublas", text)) or max(sizes, default=0) >= model.spec.width**2
+
+def stores_a_matrix(text, model):
+    """For a decode step, all of whose activations are smaller than a layer's square weight."""
+    return any(
+        math.prod(shape) >= model.spec.width**2 for shape in float_buffers(text, "f(?:16|32)")
+    )
 
 
 def product_faults():
