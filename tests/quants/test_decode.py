@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import q7x2
 from q7x2.quants.formats import GGUF_FORMATS
-from tests.support.blocks import BLOCK_FORMATS, NUMPY_TYPES, expected_values, random_blocks
+from tests.support import ggml
+from tests.support.blocks import BLOCK_FORMATS, LEVELS, NUMPY_TYPES, expected_values, random_blocks
 
 pytestmark = pytest.mark.optimized
 FORMATS = [*BLOCK_FORMATS, "F32", "F16", "BF16", *NUMPY_TYPES]
@@ -32,6 +33,12 @@ def test_random_bytes_decode_exactly_and_survive_packing(format):
     assert blocks.nbytes <= w.nbytes <= 1.04 * blocks.nbytes
     assert_exact(q7x2.dequantize(w), expected)
     np.testing.assert_array_equal(w.to_bytes(), blocks)
+
+
+@pytest.mark.parametrize("format", LEVELS)
+def test_the_expected_values_are_ggmls_where_the_gguf_package_has_none(format):
+    blocks = random_blocks(format, 2, 64, 512)
+    np.testing.assert_array_equal(expected_values(blocks, format), ggml.dequantize(blocks, format))
 
 
 @pytest.mark.parametrize("format", GGUF_FORMATS.values(), ids=GGUF_FORMATS)
