@@ -22,7 +22,7 @@ import numpy as np
 
 from q7x2.io.gguf.split import plan_shards, save_gguf
 from q7x2.io.streaming import TensorInfo
-from q7x2.recipes.recipes import get_recipe
+from q7x2.models.recipes import get_recipe
 
 WIDTH = 1024
 MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")

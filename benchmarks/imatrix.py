@@ -10,7 +10,7 @@ import statistics
 import time
 
 import q7x2
-from q7x2.generation.speed import measure_speed
+from q7x2.inference.speed import measure_speed
 
 
 def main() -> None:

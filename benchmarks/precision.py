@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 
 import q7x2
 from benchmarks.peer import Peer
-from q7x2.data.text import text_chunks
+from q7x2.calibration.text import text_chunks
 
 CHUNK, SKIPPED = 512, 256
 step = jax.jit(q7x2.step, donate_argnames="cache")

@@ -22,8 +22,8 @@ from scipy.stats import gmean
 
 import q7x2
 from benchmarks.peer import Peer
-from q7x2.conversion.output import plan_files, write_files
-from q7x2.data.text import text_chunks
+from q7x2.calibration.text import text_chunks
+from q7x2.conversion.write import plan_files, write_files
 
 PEER = "llama-quantize"
 # q7x2's flags for each contender, from the recipe, the imatrix and the size of the peer's file.

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from q7x2.checkpoints.settings import Settings
-from q7x2.checkpoints.tensor import Tensor
 from q7x2.io.gguf.split import plan_shards, save_gguf
+from q7x2.io.settings import Settings
 from q7x2.io.streaming import TensorInfo
+from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.families import family_of_config
+from q7x2.models.recipes import choose_formats
 from q7x2.quants.formats.table import byte_count
 from q7x2.quants.quantizers import encode
-from q7x2.recipes.recipes import choose_formats
 
 
 def _config(model_type, vocabulary, layers, width, hidden, heads, head_dim, **more):

@@ -1,7 +1,10 @@
 """The errors that input can cause. Each message names the cause and any remedy."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+Notes = list[str]  # what the user should know. Code that finds it appends, and the job says it
 
 
 class Error(Exception):
@@ -35,3 +38,9 @@ def naming_place(place: object, kind: type[Error] = Error) -> Iterator[None]:
         yield
     except kind as error:
         raise type(error)(f"{place}: {error}") from None
+
+
+def warn(*notes: str) -> None:
+    """Give each note as a `UserWarning`. Unlike `warnings.warn`, a later job repeats it."""
+    for note in dict.fromkeys(notes):
+        warnings.warn_explicit(note, UserWarning, "q7x2", 0)

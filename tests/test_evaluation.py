@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import q7x2
 from q7x2.cli import main
-from q7x2.evaluation import check_same_tokens
+from q7x2.inference.evaluation import check_same_tokens
 from tests.support.calibration import CTX, write_prose
 from tests.support.tiny import reference_logits
 

@@ -63,6 +63,6 @@ def test_local_tasks_of_each_kind(tiny_llama, monkeypatch):
 
 
 def test_without_the_package_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr("q7x2.harness.find_spec", lambda name: None)
+    monkeypatch.setattr("q7x2.inference.harness_model.find_spec", lambda name: None)
     with pytest.raises(q7x2.UnsupportedError, match=r"q7x2\[harness\]"):
         q7x2.harness_model(None, None)

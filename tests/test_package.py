@@ -1,7 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
-from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -9,48 +10,18 @@ import pytest
 import q7x2
 
 ROOT = Path(q7x2.__file__).parent
-# The folders and top-level modules. Each may import only those before it.
-ORDER = [
-    "errors",
-    "arguments",
-    "caches",
-    "xla",
-    "deferred",
-    "meshes",
-    "closures",
-    "exporting",
-    "quants",
-    "io",
-    "resuming",
-    "tokenizer",
-    "checkpoints",
-    "recipes",
-    "models",
-    "validity",
-    "generation",
-    "embedding",
-    "streams",
-    "data",
-    "calibration",
-    "vision",
-    "rebalancing",
-    "evaluation",
-    "harness",
-    "q7x2",  # the package itself, which the jobs after it import for its version and public names
-    "conversion",
-    "saving",
-    "dequantizing",
-    "dumps",
-    "inspection",
-    "batch",
-    "cli",
-    "__main__",
-]
-MAX_MODULES = 12
+# The top-level modules, and then the packages. Each may import only those before it.
+BASE = ["errors", "arguments", "caches", "xla", "deferred", "meshes", "closures", "exporting"]
+ORDER = [*BASE, "quants", "io", "tokenizer", "models", "lora", "source", "inference", "calibration"]
+ORDER += ["q7x2", "reports", "conversion", "cli", "__main__"]  # q7x2: its version and public names
 
 
 def place(module):
     return ORDER.index(module.removeprefix("q7x2.").partition(".")[0])
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
 def imports(path):
@@ -73,11 +44,22 @@ def test_imports_follow_the_order():
     assert not backward
 
 
-def test_no_folder_is_crowded():
-    """There is a module for each family and each command, so those two folders may grow."""
-    counts = Counter(path.parent for path in ROOT.rglob("*.py") if path.name != "__init__.py")
-    crowded = {folder.name for folder, count in counts.items() if count > MAX_MODULES}
-    assert crowded <= {"families", "cli"}
+def test_no_import_forms_a_circle():
+    """Those inside functions, for type checkers, and by a module's name in a string count too."""
+    paths = {module_of(path): path for path in ROOT.rglob("*.py")}
+
+    def imported(path):
+        named = re.findall(r'"(q7x2\.[\w.]+)"', path.read_text(encoding="utf-8"))
+        found = {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        return (found | set(named)) & paths.keys() - {"q7x2"}
+
+    graph = {module: imported(path) - {module} for module, path in paths.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(paths)
+
+
+def test_no_warning_is_caught():
+    """`catch_warnings` changes the whole process, and is not safe in threads."""
+    assert not [path for path in ROOT.rglob("*.py") if b"catch_warnings" in path.read_bytes()]
 
 
 @pytest.mark.parametrize("name", sorted(set(q7x2.__all__) - {"quants"}))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2 import resuming
-from q7x2.resuming import SavedSteps
+from q7x2.io import resume as resuming
+from q7x2.io.resume import SavedSteps
 from tests.support.containers import change_in_place
 
 

@@ -1,7 +1,6 @@
 """Running a model over chunks to fill an importance matrix."""
 
 import math
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
@@ -10,25 +9,22 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
-from q7x2.calibration.imatrix import MARK, Imatrix, check_imatrix_mark
-from q7x2.calibration.squares import sum_squares
-from q7x2.checkpoints.names import in_layer, layer_of
-from q7x2.data.chunks import Chunks, batches, padded_chunks
-from q7x2.errors import ArgumentError
+from q7x2.calibration.imatrix import MARK, Imatrix, check_imatrix_mark, sum_squares
+from q7x2.errors import ArgumentError, warn
+from q7x2.inference.batches import Chunks, batches, padded_batches, padded_chunks
+from q7x2.inference.head import head_inputs
+from q7x2.inference.layered import LayerWeights, StreamedModel, as_model
+from q7x2.inference.parts import ALL_EXPERTS, Inputs, Part
+from q7x2.inference.runner import Stream
+from q7x2.io.names import EXPERTS_SUFFIX, HEAD, in_layer, layer_of
 from q7x2.io.progress import progress_bar
+from q7x2.io.resume import CannotResumeError, fingerprint
 from q7x2.io.stopping import keeping_interrupts
 from q7x2.models.expected import expected_tensors
 from q7x2.models.forward import forward
 from q7x2.models.model import Model
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import tap
-from q7x2.resuming import CannotResumeError, fingerprint
-from q7x2.streams.batches import padded_batches
-from q7x2.streams.head import head_inputs
-from q7x2.streams.model import HEAD, StreamedModel, as_model
-from q7x2.streams.parts import ALL_EXPERTS, Inputs, Part
-from q7x2.streams.stream import Stream
-from q7x2.streams.weights import EXPERTS_SUFFIX, LayerWeights
 
 
 def collect_imatrix(
@@ -128,7 +124,7 @@ class _Run:
     ) -> None:
         ids, lengths = padded_chunks(model, chunks)
         if process_output and model.spec.tied:
-            warnings.warn("This model's head is its embedding, which gets no entry.", stacklevel=3)
+            warn("This model's head is its embedding, which gets no entry.")
         elif process_output and model.spec.encoder is not None:
             raise ArgumentError("An encoder has no head, so it has no output.weight to collect.")
         self.has_head = process_output and not model.spec.tied

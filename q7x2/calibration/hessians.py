@@ -1,18 +1,27 @@
-"""The Hessians that error feedback needs: `x.T @ x` over the inputs `x` of a projection.
+"""The Hessians that error feedback needs, summed on the device.
 
-They are summed on the device, and stay there.
+Between columns it is `x.T @ x` over a projection's inputs. Between rows it is the same over the
+gradients at its outputs.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from q7x2 import xla
+from q7x2.calibration.backward import backward
 from q7x2.errors import ArgumentError
+from q7x2.inference.batches import Batch
+from q7x2.inference.layered import StreamedModel
+from q7x2.inference.parts import Names, Rows
+from q7x2.io.progress import progress_bar
 from q7x2.quants.products.floats import matmul
-from q7x2.streams.parts import Names, Rows
+from q7x2.quants.quantizers.rows import row_panels
 
 # A Hessian is symmetric, so it is summed in strips that end at the diagonal.
 LEAST_STRIP, MOST_STRIPS = 256, 8
@@ -77,3 +86,51 @@ def _mirrored(strips: list[Array]) -> tuple[list[Array], Array]:
         rows.append(jnp.concatenate([strip, *beyond], axis=2))
     is_finite = jnp.stack([jnp.isfinite(strip).all() for strip in strips]).all()
     return list(jnp.concatenate(rows, axis=1)), is_finite
+
+
+def has_row_feedback(shape: Sequence[int]) -> bool:
+    """Only a layer's plain matrices do.
+
+    Too few tokens reach an expert for a covariance of its own, and one that all experts share
+    makes their errors on other text larger.
+    """
+    return len(shape) == 2
+
+
+def measure_row_hessians(
+    model: StreamedModel,
+    names: Collection[str],
+    batches: Sequence[Batch],
+    seed: int,
+    *,
+    progress: bool = False,
+) -> Iterator[tuple[str, np.ndarray]]:
+    """For each of the layers' matrices in `names`, `[panels, rows of a panel, rows of a panel]`."""
+    with progress_bar("Measuring gradients", 2 * len(model.spec.layers), "layers", progress) as bar:
+        parts = backward(model, batches, seed, bar.update)
+        for prefix, own_parts in groupby(parts, lambda part: part.prefix):
+            totals: dict[str, Array] = {}
+            for rows in (rows for part in own_parts for rows in part.batches):
+                for projection, gradient in rows.gradients.items():
+                    if (name := f"{prefix}{projection}.weight") in names:
+                        zeros = None if name in totals else _row_zeros(gradient.shape[1])
+                        totals[name] = _rows_added(totals.get(name, zeros), gradient)
+                jax.block_until_ready(totals)  # or the batches' gradients would pile up
+            for name, total in jax.device_get(totals).items():
+                if not np.isfinite(total).all():
+                    projection = name.removesuffix(".weight")
+                    raise ArgumentError(f"The gradient at {projection} is NaN or infinite.")
+                yield name, total
+
+
+def _row_zeros(rows: int) -> np.ndarray:
+    panels = row_panels(rows)
+    return np.zeros((len(panels), panels[0].stop, panels[0].stop), np.float32)
+
+
+@xla.repeatable_jit()
+def _rows_added(total: Array, gradient: Array) -> Array:
+    count, size, _ = total.shape
+    padded = jnp.pad(gradient.astype(total.dtype), ((0, 0), (0, count * size - gradient.shape[1])))
+    by_panel = padded.reshape(-1, count, size).swapaxes(0, 1)
+    return total + matmul(by_panel.mT, by_panel)

@@ -1,6 +1,8 @@
 """The importance matrix: the mean squared input at each column of each weight.
 
 An error in a column with large inputs changes the output more, so quantizers round it better.
+
+Summing squared inputs on the device, so that only `[E, K]` values leave it.
 """
 
 import math
@@ -12,10 +14,10 @@ from typing import Any, BinaryIO, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from q7x2.arguments import checked_count
-from q7x2.calibration.squares import sum_squares
 from q7x2.errors import ArgumentError, OutputError
 from q7x2.io.atomic import atomic_write
 from q7x2.io.gguf.imatrix_file import Contents, Entry, read_imatrix, write_imatrix
@@ -332,3 +334,25 @@ def _statistics(name: str, entry: Entry) -> TensorStatistics:
         maximum=float(means.max()),
         active=float((means > 0).mean()),
     )
+
+
+def sum_squares(site: Site) -> tuple[Array, Array]:
+    """For each of E experts, the sum of its squared inputs `[E, K]` and their count `[E]`.
+
+    Padding is left out. A dense projection has E = 1.
+    """
+    real = site.mask.reshape(-1, 1)
+    values = site.value.reshape(len(real), -1, site.value.shape[-1]).astype(jnp.float32)
+    squares = jnp.where(real[..., None], values * values, 0)
+    # `visits` is `[tokens, E]`: how often each token goes to each expert.
+    if site.experts is None:
+        visits = real.astype(jnp.int32)
+    else:
+        # Padding gets an id past the last expert, which `one_hot` and `segment_sum` drop.
+        chosen = jnp.where(real, site.experts.reshape(len(real), -1), site.expert_count)
+        visits = jax.nn.one_hot(chosen, site.expert_count, dtype=jnp.int32).sum(1)
+        if squares.shape[1] > 1:  # each choice has an input of its own
+            rows = squares.reshape(chosen.size, -1)
+            return jax.ops.segment_sum(rows, chosen.ravel(), site.expert_count), visits.sum(0)
+    sums = jnp.matmul(visits.T.astype(jnp.float32), squares[:, 0], precision="highest")
+    return sums, visits.sum(0)

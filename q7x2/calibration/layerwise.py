@@ -6,22 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from q7x2.calibration.gradients import has_row_feedback, measure_row_hessians
+from q7x2.calibration.hessians import has_row_feedback, measure_row_hessians
 from q7x2.calibration.rounding import Target, round_parts
-from q7x2.checkpoints.names import layer_of, split_layer
-from q7x2.checkpoints.tensor import Tensor
 from q7x2.errors import ArgumentError, naming_place
+from q7x2.inference.batches import Batch
+from q7x2.inference.head import head_inputs
+from q7x2.inference.layered import LayerWeights, StreamedModel
+from q7x2.inference.parts import Part
+from q7x2.inference.runner import Stream
+from q7x2.io.names import EMBEDDING, HEAD, layer_of, split_layer
 from q7x2.io.progress import progress_bar
+from q7x2.io.resume import SavedSteps
+from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.quants.formats.table import BLOCKS
 from q7x2.quants.quantizers.feedback import FEEDBACK_FORMATS
-from q7x2.resuming import SavedSteps
-from q7x2.streams.batches import Batch
-from q7x2.streams.head import head_inputs
-from q7x2.streams.model import EMBEDDING, HEAD, StreamedModel
-from q7x2.streams.parts import Part
-from q7x2.streams.stream import Stream
-from q7x2.streams.weights import LayerWeights
 
 # One token in this many also runs as a text of its own. The number is odd, so that it does not
 # pick the same positions in every chunk.

@@ -15,8 +15,11 @@ import numpy as np
 from jax import Array
 
 from q7x2.calibration.hessians import sum_hessians
-from q7x2.checkpoints.slices import slice_reader
-from q7x2.checkpoints.tensor import Tensor
+from q7x2.inference.batches import scratch_array
+from q7x2.inference.parts import ALL_EXPERTS, Names, Part
+from q7x2.io.names import EXPERTS_SUFFIX
+from q7x2.io.slices import slice_reader
+from q7x2.io.tensor import Tensor
 from q7x2.quants.formats.table import byte_count
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers import encode
@@ -30,9 +33,6 @@ from q7x2.quants.quantizers.feedback import (
 from q7x2.quants.quantizers.hessian import Factor
 from q7x2.quants.quantizers.rows import encode_rows, row_panels
 from q7x2.quants.quantizers.running import run_all
-from q7x2.streams.parts import ALL_EXPERTS, Names, Part
-from q7x2.streams.scratch import scratch_array
-from q7x2.streams.weights import EXPERTS_SUFFIX
 
 SHRINKAGES = (0.04, 0.1, 0.2, 0.35, 0.6, 0.9)  # those that are tried, weakest first
 # Held-out tokens resemble the calibration text more than users' text will. So of the shrinkages

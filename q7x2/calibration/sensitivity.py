@@ -18,17 +18,18 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
-from q7x2.checkpoints.slices import slice_reader
-from q7x2.checkpoints.tensor import Tensor
+from q7x2.calibration.backward import backward
 from q7x2.errors import ArgumentError
+from q7x2.inference.batches import Batch
+from q7x2.inference.layered import StreamedModel
+from q7x2.inference.parts import Part, Rows, finish
+from q7x2.io.names import EMBEDDING, HEAD
 from q7x2.io.progress import progress_bar
+from q7x2.io.slices import slice_reader
+from q7x2.io.tensor import Tensor
 from q7x2.quants.codec import decode_in_pieces
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers import encode
-from q7x2.streams.backward import backward
-from q7x2.streams.batches import Batch
-from q7x2.streams.model import EMBEDDING, HEAD, StreamedModel
-from q7x2.streams.parts import Part, Rows, finish
 
 # Each format is tried on a sample of each tensor, as quantizing all of it that often is slow.
 TRIAL_WEIGHTS = 1 << 15

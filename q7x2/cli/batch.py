@@ -13,9 +13,9 @@ from q7x2.io.paths import expand_home
 from q7x2.io.progress import announce
 
 if TYPE_CHECKING:
-    from q7x2.batch.jobs import Job
-    from q7x2.batch.prospects import Prospect
-    from q7x2.batch.running import Batch, Outcome
+    from q7x2.conversion.batch.jobs import Job
+    from q7x2.conversion.batch.plans import Prospect
+    from q7x2.conversion.batch.run import Batch, Outcome
 
 EXAMPLE = "q7x2 batch examples/jobs.toml --shard 1/2"
 
@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from q7x2.batch.jobs import read_jobs
-    from q7x2.batch.prospects import prospect, total_needs
-    from q7x2.batch.running import Batch
-    from q7x2.conversion.needs.disk import check_room
+    from q7x2.conversion.batch.jobs import read_jobs
+    from q7x2.conversion.batch.plans import prospect, total_needs
+    from q7x2.conversion.batch.run import Batch
+    from q7x2.conversion.estimate import check_room
 
     batch = Batch(read_jobs(options.jobs), expand_home(options.jobs), overwrite=options.overwrite)
     jobs = batch.shard(*options.shard)
@@ -71,8 +71,8 @@ def _announce(heading: str, is_metadata_only: bool) -> None:
 
 
 def _show_prospects(prospects: Sequence["Prospect"]) -> int:
-    from q7x2.batch.prospects import total_needs
-    from q7x2.conversion.needs.disk import warn_of_room
+    from q7x2.conversion.batch.plans import total_needs
+    from q7x2.conversion.estimate import warn_of_room
 
     header = ("job", "would", "MB", "bits/weight", "memory", "source", "settings")
     common.show(str(Table(list(map(_prospect_row, prospects)), header)))
@@ -94,7 +94,7 @@ def _prospect_row(prospect: "Prospect") -> Row:
 
 
 def _settings(job: "Job") -> str:
-    from q7x2.batch.jobs import ImatrixJob
+    from q7x2.conversion.batch.jobs import ImatrixJob
 
     settings = {"quant": job.quant, "output": job.path, **job.options}
     if isinstance(job.imatrix, ImatrixJob):

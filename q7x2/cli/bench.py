@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.generation.speed import measure_speed
+    from q7x2.inference.speed import measure_speed
 
     model = common.load_model(options)
     speed = measure_speed(

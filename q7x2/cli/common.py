@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from jax.sharding import Mesh
 
-    from q7x2.streams.model import StreamedModel
+    from q7x2.inference.layered import StreamedModel
 
 
 def add_source(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
@@ -88,7 +88,7 @@ def open_model(
     options: argparse.Namespace, scratch: Path | None = None
 ) -> "AbstractContextManager[StreamedModel]":
     """The same model as `load_model`'s, to be read a layer at a time in a `with` block."""
-    from q7x2.streams.model import open_streamed
+    from q7x2.inference.layered import open_streamed
 
     source, adapter = _adapted(options.source, options.lora)
     return open_streamed(
@@ -144,7 +144,7 @@ def make_mesh(shape: dict[str, int]) -> "Mesh":
 def _adapted(source: str, lora: str | None) -> tuple[Any, "q7x2.Lora | None"]:
     if lora is None:
         return source, None
-    from q7x2.conversion.adapters.running import source_and_adapter
+    from q7x2.conversion.adapters import source_and_adapter
 
     return source_and_adapter(source, lora)
 

@@ -4,7 +4,7 @@ import argparse
 
 import q7x2
 from q7x2.cli import common
-from q7x2.conversion.sizes import parse_size
+from q7x2.conversion.options import parse_size
 from q7x2.errors import ArgumentError, Error
 from q7x2.io.display import Row, Table, in_units
 from q7x2.io.terminal import printable
@@ -107,8 +107,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_needs_no_recipe(options: argparse.Namespace) -> None:
-    from q7x2.io.sources.locating import open_headers
-    from q7x2.io.sources.recognising import is_peft
+    from q7x2.io.locating import open_headers
+    from q7x2.io.recognising import is_peft
 
     rule = (
         "one of --quant, --size and --plan is required, unless SOURCE is a PEFT adapter or a GGUF "

@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.dequantizing.to_file import write_floats
-    from q7x2.dequantizing.to_folder import write_folder
+    from q7x2.conversion.dequantize import write_floats, write_folder
 
     write = write_folder if options.hf else write_floats
     write(options.source, options.output, options.dtype, overwrite=options.overwrite, progress=True)

@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.dumps.files import checked_folder
     from q7x2.models.mapping.previewing import check_before_download
+    from q7x2.reports.dump_files import checked_folder
 
     folder = checked_folder(options.output, options.overwrite)
     check_before_download(options.source)

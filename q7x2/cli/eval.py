@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.evaluation import evaluate_streamed
-    from q7x2.streams.model import open_streamed
+    from q7x2.inference.evaluation import evaluate_streamed
+    from q7x2.inference.layered import open_streamed
 
     chunks = _shared_chunks(options)
     with ExitStack() as opened:
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _shared_chunks(options: argparse.Namespace) -> "np.ndarray":
     """The text in the first source's ids, which must be the same tokens to the other models."""
-    from q7x2.evaluation import check_same_tokens
+    from q7x2.inference.evaluation import check_same_tokens
     from q7x2.models.mapping.previewing import check_before_download
 
     first, *others = options.sources
@@ -99,7 +99,7 @@ def _shared_chunks(options: argparse.Namespace) -> "np.ndarray":
 
 def _size(source: str, options: argparse.Namespace) -> int | None:
     """The bytes of a source's files, unless what is scored is not as they store it."""
-    from q7x2.io.sources.locating import open_container
+    from q7x2.io.locating import open_container
 
     if options.quant is not None:
         return None

@@ -1,11 +1,11 @@
 """Collect an importance matrix from sample text, or merge or show existing ones."""
 
 import argparse
-import warnings
 from pathlib import Path
 
 import q7x2
 from q7x2.cli import common, texts
+from q7x2.errors import warn
 from q7x2.io.atomic import check_target
 from q7x2.io.paths import expand_home
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.inspection.imatrix_report import report_of_imatrix
+    from q7x2.reports.imatrix_report import report_of_imatrix
 
     shows, writes = options.show or options.json, options.texts or options.merge or options.image
     if options.image and (options.texts or options.merge or options.resume):
@@ -61,10 +61,9 @@ def run(options: argparse.Namespace) -> None:
         options.refuse("give -f TEXT or --merge FILE to write a matrix, or --show to print one")
 
     if writes and Path(options.output).suffix.lower() == ".dat":
-        warnings.warn(
+        warn(
             f"{options.output} will hold GGUF, despite its name. Programs that read only the "
-            "older .dat format will refuse it. Prefer a name that ends in .gguf.",
-            stacklevel=1,
+            "older .dat format will refuse it. Prefer a name that ends in .gguf."
         )
     if options.texts:
         imatrix = _collect(options)
@@ -109,13 +108,13 @@ def _collect_from_images(options: argparse.Namespace) -> "q7x2.Imatrix":
 
 def _collect(options: argparse.Namespace) -> "q7x2.Imatrix":
     from q7x2.calibration.collection import collect_streamed
-    from q7x2.calibration.snapshots import Snapshots
-    from q7x2.data.own_text import SELF, own_chunks
-    from q7x2.data.text import as_whole_texts
-    from q7x2.io.sources.locating import open_container
-    from q7x2.models.adapters.reading import adapter_files
+    from q7x2.calibration.imatrix_job import Snapshots
+    from q7x2.calibration.self_text import SELF, own_chunks
+    from q7x2.calibration.text import as_whole_texts
+    from q7x2.io.locating import open_container
+    from q7x2.io.resume import digest, fingerprint
+    from q7x2.lora.reading import adapter_files
     from q7x2.models.mapping.previewing import check_before_download
-    from q7x2.resuming import digest, fingerprint
 
     check_before_download(options.source)
     adapter = [] if options.lora is None else adapter_files(options.lora)

@@ -39,8 +39,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _listings(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The lists that were asked for, as fields of JSON and as text."""
-    from q7x2.inspection import listing
-    from q7x2.io.sources.locating import open_headers
+    from q7x2.io.locating import open_headers
+    from q7x2.reports import listing
 
     fields, texts = {}, []
     with open_headers(options.source, tokenizer=False) as container:

@@ -1,26 +1,24 @@
 """A source as GGUF metadata and tensors. No weight is read yet."""
 
 import re
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from q7x2 import tokenizer
-from q7x2.checkpoints.checkpoint import Checkpoint, gguf_keys
-from q7x2.checkpoints.spellings import mlx, ollama, standardized
-from q7x2.checkpoints.spellings.prefixes import is_beside
-from q7x2.checkpoints.tensor import Tensor
-from q7x2.conversion.keys.general import general_keys
-from q7x2.errors import Error, SourceError, UnsupportedError
+from q7x2.conversion.metadata import general_keys
+from q7x2.errors import Error, SourceError, UnsupportedError, warn
+from q7x2.io.checkpoint import Checkpoint, gguf_keys
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
+from q7x2.io.spellings import mlx, ollama, standardized
+from q7x2.io.spellings.prefixes import is_beside
 from q7x2.io.stored import Container
-from q7x2.models import drafts
-from q7x2.models.mapping import pooling
+from q7x2.io.tensor import Tensor
+from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.bindings import Bindings, bind
-from q7x2.vision.bindings import has_tower
+from q7x2.models.vision.bindings import has_tower
 
 # The endings of the files beside the weights that a conversion reads.
 _SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*")
@@ -144,10 +142,9 @@ def _gguf_contents(checkpoint: Checkpoint) -> Contents:
     metadata = ollama.keys(container.typed_metadata, container.tensors)
     tensors = ollama.tensors(container.metadata, checkpoint.tensors)
     if "token_embd.weight" in tensors and (beside := list(filter(is_beside, tensors))):
-        warnings.warn(
+        warn(
             f"{len(beside)} tensors, such as {beside[0]!r}, belong to a tower or a draft model. "
-            "They are kept: Ollama loads such a file, but llama.cpp does not.",
-            stacklevel=2,
+            "They are kept: Ollama loads such a file, but llama.cpp does not."
         )
     return Contents(metadata, gguf_keys(container), tensors, container.files, is_folder=False)
 
@@ -165,7 +162,7 @@ def _with_drafts(bindings: Bindings, checkpoint: Checkpoint) -> Bindings:
     try:
         found = drafts.translated(family, bindings.settings, spec, names, checkpoint.tensors)
     except Error as error:
-        warnings.warn(f"The draft layers cannot be converted. {error}", stacklevel=2)
+        warn(f"The draft layers cannot be converted. {error}")
         return bindings
     return replace(
         bindings,
@@ -196,20 +193,15 @@ def _warn_of_losses(bindings: Bindings) -> None:
     for key, value in bindings.metadata.items():
         # llama.cpp never cuts a text, so it has no use for a limit.
         if key.startswith("q7x2.") and key != pooling.MAX_LENGTH:
-            warnings.warn(
+            warn(
                 f"GGUF has no key for one of this model's settings, so it is kept as {key} = "
-                f"{value}. q7x2 honours it; llama.cpp does not, and its output may differ.",
-                stacklevel=2,
+                f"{value}. q7x2 honours it; llama.cpp does not, and its output may differ."
             )
     spec = bindings.spec
     if not bindings.family.is_in_llama_cpp:
-        warnings.warn(
-            f"llama.cpp has no {spec.architecture} architecture, so this GGUF is for q7x2 alone.",
-            stacklevel=2,
-        )
+        warn(f"llama.cpp has no {spec.architecture} architecture, so this GGUF is for q7x2 alone.")
     elif spec.pooling and spec.pooling.labels and spec.encoder and spec.encoder.token_types > 1:
-        warnings.warn(
+        warn(
             "llama.cpp gives both texts of a pair the first token type, so its scores for this "
-            "reranker will differ from the model's. q7x2 gives each its own.",
-            stacklevel=2,
+            "reranker will differ from the model's. q7x2 gives each its own."
         )

@@ -1,7 +1,6 @@
 """An importance matrix as a conversion uses it: checked against the model, and recorded."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from q7x2.calibration.imatrix import Imatrix
-from q7x2.checkpoints.names import in_draft_layers, layer_of
-from q7x2.checkpoints.tensor import Tensor
-from q7x2.errors import ArgumentError
+from q7x2.errors import ArgumentError, warn
+from q7x2.io.names import in_draft_layers, layer_of
+from q7x2.io.tensor import Tensor
+from q7x2.models.recipes import Choice, fallback, writing_order
 from q7x2.quants.formats.table import BLOCKS
-from q7x2.recipes.recipes import Choice, fallback, writing_order
 
 IMATRIX_KEYS = "quantize.imatrix."  # the prefix of the keys that record an imatrix
 # What a model may lack, though it ran: a tied head, vision and audio towers, and draft layers.
@@ -70,7 +69,7 @@ def check_importance(
             )
             if not dry_run:
                 raise ArgumentError(message)
-            warnings.warn(message, stacklevel=2)
+            warn(message)
             return
 
     drafts = in_draft_layers(tensors)
@@ -83,10 +82,9 @@ def check_importance(
         and choice.format != tensors[name].format
     ]
     if importance is not None and gaps:
-        warnings.warn(
+        warn(
             f"The imatrix has no entry for {len(gaps)} tensors, first {gaps[0]!r}, so they are "
-            "encoded without one. Check that it was collected on this model.",
-            stacklevel=2,
+            "encoded without one. Check that it was collected on this model."
         )
 
 

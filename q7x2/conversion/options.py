@@ -1,20 +1,24 @@
-"""The arguments of `convert` as one value, checked before the model is opened."""
+"""The arguments of `convert` as one value, checked before the model is opened.
+
+Sizes in bytes, as people write them.
+"""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 
 from q7x2.arguments import as_list, checked_count
 from q7x2.calibration.imatrix import Imatrix
-from q7x2.conversion.keys.overrides import Overrides, Value, parse_overrides
-from q7x2.conversion.sizes import byte_budget
-from q7x2.data.own_text import SELF
+from q7x2.calibration.self_text import SELF
+from q7x2.conversion.overrides import Overrides, Value, parse_overrides
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.paths import StrPath, expand_home, failed_download, reading
 from q7x2.io.text import read_json, read_text
-from q7x2.recipes.recipes import Recipe, get_recipe
+from q7x2.models.recipes import Recipe, get_recipe
 from q7x2.tokenizer.vocabulary import TEMPLATE_KEY
 
 DEFAULT_RECIPE = "Q4_K_M"
@@ -206,3 +210,34 @@ def type_patterns(tensor_types: TensorTypes) -> list[tuple[str, str]]:
                     f"{entry!r:.80} is not a tensor pattern with a format, such as attn_v=Q8_0."
                 )
     return patterns
+
+
+_SIZE = re.compile(
+    r"(?P<number>\d{1,20}(\.\d{1,20})?)\s*((?P<prefix>[KMGT])(?P<binary>i)?)?B?",
+    re.ASCII | re.IGNORECASE,
+)
+_BITS_PER_WEIGHT = re.compile(r"\s*(\d{1,2}(?:\.\d{1,9})?)\s*bpw\s*", re.ASCII | re.IGNORECASE)
+_POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+def byte_budget(size: int | str, weights: int) -> int:
+    """`parse_size`, which also takes `4.5bpw`: the whole file's bits for each of the `weights`."""
+    if isinstance(size, str) and (match := _BITS_PER_WEIGHT.fullmatch(size)):
+        return int(Fraction(match[1]) * weights / 8)
+    return parse_size(size)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from `91892832`, `800MB` or `800M` (powers of 1000), or `2GiB` (powers of 1024)."""
+    if not isinstance(size, str):
+        return checked_count("A size in bytes", size)
+    match = _SIZE.fullmatch(size.strip())
+    # "1.500" with no unit is more likely grouped digits than a byte and a half.
+    if match and (match["prefix"] or "." not in match["number"]):
+        base = 1024 if match["binary"] else 1000
+        unit = base ** _POWERS[(match["prefix"] or "").upper()]
+        if count := int(Fraction(match["number"]) * unit):
+            return count
+    raise ArgumentError(
+        f"{size!r:.60} is not a size above zero. Write it as 91892832, 800MB, 1.5G or 2GiB."
+    )

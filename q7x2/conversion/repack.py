@@ -1,16 +1,15 @@
 """Repacking: moving quantized safetensors into GGUF's blocks, with no value changed."""
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
 
-from q7x2.checkpoints.tensor import Tensor
-from q7x2.errors import UnsupportedError
+from q7x2.errors import UnsupportedError, warn
+from q7x2.io.tensor import Tensor
+from q7x2.models.recipes import Choice
 from q7x2.quants.array import split_gain
 from q7x2.quants.formats.foreign import may_be_q4_0
 from q7x2.quants.formats.table import BLOCKS
-from q7x2.recipes.recipes import Choice
 
 # The architectures whose `.scale` tensors llama.cpp b8646 applies rightly, if there is no bias.
 _SCALED_IN_OLD_BUILDS = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
@@ -59,19 +58,17 @@ def warn_of_changes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -
     """Warn of what a conversion of quantized safetensors does besides repacking."""
     packed = [name for name, tensor in tensors.items() if tensor.is_quantized]
     if widened := [n for n in packed if formats[n] == "F32" and not tensors[n].has_blocks]:
-        warnings.warn(
+        warn(
             f"This is no repack: {len(widened)} tensors, such as {widened[0]!r} "
             f"({tensors[widened[0]].format}), are written as F32, which keeps their values in far "
-            "more bytes. For a small file, choose a recipe and pass --allow-requantize.",
-            stacklevel=5,
+            "more bytes. For a small file, choose a recipe and pass --allow-requantize."
         )
     rounded = [n for n, to in formats.items() if to in BLOCKS and not tensors[n].is_quantized]
     if rounded and packed and all(formats[name] == tensors[name].format for name in packed):
-        warnings.warn(
+        warn(
             f"This conversion is not lossless: {len(packed)} quantized tensors keep their values, "
             f"but the recipe quantizes {len(rounded)} float ones, such as {rounded[0]!r}. "
-            "The recipe COPY keeps those too.",
-            stacklevel=5,
+            "The recipe COPY keeps those too."
         )
 
 
@@ -80,10 +77,9 @@ def warn_of_old_builds(architecture: str, formats: Mapping[str, str]) -> None:
     scaled = [n for n, format in formats.items() if format == "NVFP4" and _scale_name(n) in formats]
     is_biased = any(name.removesuffix("weight") + "bias" in formats for name in scaled)
     if scaled and (is_biased or architecture not in _SCALED_IN_OLD_BUILDS):
-        warnings.warn(
+        warn(
             f"This {architecture} model in NVFP4 needs a recent build of llama.cpp. Builds as late "
-            "as b9222 may leave out or misplace its multipliers, and give NaN or wrong results.",
-            stacklevel=5,
+            "as b9222 may leave out or misplace its multipliers, and give NaN or wrong results."
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from q7x2.errors import ArgumentError, CapacityError
-from q7x2.models.cache.cache import Cache
+from q7x2.models.cache import Cache
 from q7x2.models.layers.inputs import Overrides
 from q7x2.models.model import Model
 from q7x2.quants.products import checked_ids, is_traced

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from q7x2.checkpoints.names import layer_of, split_layer
 from q7x2.closures import Closure, traced
+from q7x2.io.names import layer_of, split_layer
 
 EditFunctions = Mapping[str, Callable[..., Any]]  # by a pattern of taps
 

@@ -1,6 +1,6 @@
 """The tensors that a spec calls for, under their GGUF names. Importing this needs no JAX."""
 
-from q7x2.checkpoints.names import in_layer
+from q7x2.io.names import in_layer
 from q7x2.models.layers.rope import rope_tensors
 from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import Dense, Encoder, LayerSpec, ModelSpec, Routed, ropes

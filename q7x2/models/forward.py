@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from q7x2.checkpoints.names import in_layer
+from q7x2.io.names import in_layer
 from q7x2.meshes import (
     constrained,
     explicit_mesh,
@@ -21,8 +21,7 @@ from q7x2.meshes import (
     typed_like,
     with_auto_axes,
 )
-from q7x2.models.cache.cache import Cache
-from q7x2.models.cache.pages import Store
+from q7x2.models.cache import Cache
 from q7x2.models.checks import check_cache, checked_overrides, checked_tokens, checked_types
 from q7x2.models.edits import EditFunctions
 from q7x2.models.layers.block import block
@@ -32,6 +31,7 @@ from q7x2.models.layers.schedule import Kind, Results, scan_layers
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers import mixer_for
 from q7x2.models.model import Model, locate_layer, mesh_of
+from q7x2.models.pages import Store
 from q7x2.models.taps import Request, Taps, tappable, with_edits
 from q7x2.quants.products.matrix import Index
 
@@ -235,10 +235,10 @@ def _run_model(
     mask = positions.mask
     if cache is not None:
         request = request.starting_at(lambda: cache.lengths)
-    x, side_inputs, taps = embed(
+    x, per_layer_inputs, taps = embed(
         spec, outer, tokens, mask, request, model.dtype, types, overrides.embeddings
     )
-    x, results = _run_layers(model, x, side_inputs, positions, cache, request)
+    x, results = _run_layers(model, x, per_layer_inputs, positions, cache, request)
 
     for layer in range(len(spec.layers)):
         stack, layer_index = locate_layer(model, layer)
@@ -289,7 +289,7 @@ def logits_of(model: Model, x: Array) -> Array:
 def _run_layers(
     model: Model,
     x: Array,
-    side_inputs: Array | None,
+    per_layer_inputs: Array | None,
     positions: Positions,
     cache: Cache | None,
     request: Request,
@@ -307,7 +307,7 @@ def _run_layers(
         spec = model.spec.layers[stack.layers[0]]
         mixer = mixer_for(spec.mixer)
         index = layer if len(model._stacks) == 1 else jnp.array(layer_indices, jnp.int32)[layer]
-        side_input = None if side_inputs is None else side_inputs[:, :, layer]
+        per_layer_input = None if per_layer_inputs is None else per_layer_inputs[:, :, layer]
         cached_at, borrowed = (kind.stack, index), None
         if mixer.borrows is not None:
             # A lender's spec holds its own number, so it is the only layer in its stack.
@@ -327,7 +327,7 @@ def _run_layers(
                 request,
                 past=past,
                 borrowed=borrowed,
-                side_input=side_input,
+                per_layer_input=per_layer_input,
             )
             is_needed = cache is not None or mixer.lends is not None
             return x, (entries if is_needed else {}, taps)

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.tensor import MisshapenError, Tensor
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.exporting import exportable
+from q7x2.io.names import in_layer
+from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.meshes import on_auto_axes
-from q7x2.models.cache.cache import Cache
+from q7x2.models.cache import Cache
 from q7x2.models.checks import check_cache, checked_lengths
 from q7x2.models.expected import expected_in_layer
 from q7x2.models.layers.block import block

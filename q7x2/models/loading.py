@@ -10,16 +10,18 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from q7x2.arguments import as_list
-from q7x2.checkpoints.checkpoint import Source, open_checkpoint, read_stop_tokens
-from q7x2.checkpoints.names import in_layer, split_layer
-from q7x2.checkpoints.tensor import Tensor
 from q7x2.errors import ArgumentError
+from q7x2.io.checkpoint import open_checkpoint, read_stop_tokens
+from q7x2.io.names import in_layer, split_layer
+from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
+from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
 from q7x2.models.layers.attend import attention_verdict
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.mapping.previewing import check_before_download
 from q7x2.models.model import Model, mesh_of, stacks_of
+from q7x2.models.recipes import choose_formats
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.banks import Stack
 from q7x2.models.weights.named import matching
@@ -31,11 +33,10 @@ from q7x2.quants.codec import checked_dtype
 from q7x2.quants.kernels.choice import PLATFORMS
 from q7x2.quants.kernels.verdicts import Verdict
 from q7x2.quants.products.kernels import product_verdict
-from q7x2.recipes.recipes import choose_formats
 
 
 def load(
-    source: Source,
+    source: StrPath,
     quant: str | None = None,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,

@@ -1,6 +1,6 @@
 """The loaded model, and the functions through which other packages look inside it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +11,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from q7x2.checkpoints.names import split_layer
 from q7x2.errors import ArgumentError
 from q7x2.exporting import exportable
+from q7x2.io.names import EMBEDDING, HEAD, split_layer
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.banks import ADAPTER_FACTORS, Stack, TensorSummary, static, tree_bytes
 from q7x2.models.weights.named import Tensors, matching, no_such_tensor
@@ -23,8 +23,6 @@ from q7x2.models.weights.replacing import ByLayer, keeping_adapted, with_tensors
 from q7x2.quants.array import QuantizedArray, as_floats, dequantize
 from q7x2.quants.fast import marked
 from q7x2.quants.products import is_traced
-
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
 @exportable
@@ -216,13 +214,16 @@ def stacks_of(model: Model) -> tuple[Stack, ...]:
     return model._outer, *model._stacks
 
 
-def with_arrays(model: Model, arrays: Sequence[Mapping[str, Array]]) -> Model:
-    """The model with float arrays added or replaced: one mapping for each of `stacks_of(model)`."""
+def with_factors(
+    model: Model, factors: Sequence[Mapping[str, Array]], names: Iterable[str]
+) -> Model:
+    """The model with an adapter on the named matrices. `factors` are for each of `stacks_of`."""
     outer, *stacks = (
         replace(stack, arrays={**stack.arrays, **own})
-        for stack, own in zip(stacks_of(model), arrays, strict=True)
+        for stack, own in zip(stacks_of(model), factors, strict=True)
     )
-    return replace(model, _outer=outer, _stacks=tuple(stacks))
+    adapted = tuple(sorted({*model._adapted, *names}))
+    return replace(model, _outer=outer, _stacks=tuple(stacks), _adapted=adapted)
 
 
 def origin_of(model: Model) -> Origin:

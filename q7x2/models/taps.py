@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax import Array
 
-from q7x2.checkpoints.names import in_layer
 from q7x2.errors import ArgumentError
+from q7x2.io.names import in_layer
 from q7x2.models.edits import Edit, EditFunctions, traced_edits
 
 Taps = OrderedDict[str, Any]  # jit keeps the order of this type, whereas it sorts a dict's keys

@@ -1,12 +1,11 @@
 """Tokenizing with the files of a Hugging Face folder."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from q7x2.errors import Error, SourceError
+from q7x2.errors import Error, SourceError, warn
 from q7x2.tokenizer import spelling
 from q7x2.tokenizer.chat.templates import ChatTemplates
 from q7x2.tokenizer.core import Tokenizer
@@ -130,10 +129,9 @@ class FolderCodec(PipelineCodec):
             own: The id that it adds.
         """
         if is_added is False and found:
-            warnings.warn(
+            warn(
                 f"{self._origin} adds {role.upper()} to a text, but add_{role}_token beside it is "
-                "false. As in llama.cpp, it is not added; transformers 5 would add it.",
-                stacklevel=2,
+                "false. As in llama.cpp, it is not added; transformers 5 would add it."
             )
             return []
         return [own] if is_added and not found and own is not None else found
@@ -157,7 +155,7 @@ def _eos_of_built(folder: Path) -> list[int]:
     try:
         eos = FolderCodec(folder).eos_id
     except Error as error:
-        warnings.warn(f"The tokenizer's EOS will not stop generation. {error}", stacklevel=2)
+        warn(f"The tokenizer's EOS will not stop generation. {error}")
         return []
     return [] if eos is None else [eos]
 

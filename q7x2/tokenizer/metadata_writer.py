@@ -2,14 +2,13 @@
 
 import json
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import models
 
-from q7x2.errors import SourceError, UnsupportedError
+from q7x2.errors import SourceError, UnsupportedError, warn
 from q7x2.tokenizer import splitters
 from q7x2.tokenizer import vocabulary as keys
 from q7x2.tokenizer.encoders import writing as encoders
@@ -318,4 +317,4 @@ def _templates(templates: dict[str, str]) -> dict[str, Any]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warn(message)

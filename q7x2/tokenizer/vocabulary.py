@@ -2,14 +2,13 @@
 
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from q7x2.errors import SourceError, UnsupportedError
+from q7x2.errors import SourceError, UnsupportedError, warn
 from q7x2.tokenizer.splitters import SPLITTERS, Splitter
 
 GGML = "tokenizer.ggml."
@@ -211,10 +210,9 @@ def _model(metadata: Mapping[str, Any]) -> str:
 def _splitter(metadata: Mapping[str, Any]) -> Splitter:
     name = scalar(metadata, GGML + "pre", str)
     if not name:
-        warnings.warn(
+        warn(
             f"The GGUF has no {GGML}pre, so a generic pre-tokenizer is used and quality may "
-            "suffer. Convert the model again.",
-            stacklevel=2,
+            "suffer. Convert the model again."
         )
         name = "default"
     if name not in SPLITTERS:

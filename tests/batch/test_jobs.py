@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import q7x2
-from q7x2.batch.jobs import ImatrixJob, Job, read_jobs
-from q7x2.io.sources.hub import HubId
+from q7x2.conversion.batch.jobs import ImatrixJob, Job, read_jobs
+from q7x2.io.hub import HubId
 
 MODEL = '[[models]]\nsource = "a-BF16.gguf"\n'
 ONE = MODEL + 'quants = ["Q4_K_M"]\n'

@@ -153,7 +153,7 @@ def test_a_file_that_fails_its_check_stays_and_can_be_mended(run, folder, tmp_pa
     assert run(jobs) == "done done"
     assert "Every file passed" in (tmp_path / "gguf/README.md").read_text(encoding="utf-8")
     (folder / "chat_template.jinja").write_text("{% if %}")
-    monkeypatch.setattr("q7x2.inspection.gathering.scan", None)  # the values have passed
+    monkeypatch.setattr("q7x2.reports.describe.scan", None)  # the values have passed
     assert run(jobs, status=1) == "failed failed"
     assert "not valid Jinja" in run.notes
 
@@ -199,7 +199,7 @@ def test_what_a_release_lacks_shows_before_any_work(run, tmp_path, monkeypatch):
     jobs = f"card = true\neval = 'prose.txt'\n{JOBS}"
     assert (run(jobs, status=1), "prose.txt does not exist" in run.notes) == ("", True)
     (tmp_path / "prose.txt").touch()
-    for module in ("q7x2.batch.plotting", "q7x2.io.figures"):
+    for module in ("q7x2.conversion.batch.plotting", "q7x2.io.figures"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert (run(jobs, status=1), "q7x2[plot]" in run.notes) == ("", True)

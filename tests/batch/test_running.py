@@ -9,9 +9,10 @@ from unittest.mock import Mock
 import pytest
 
 import q7x2
-from q7x2.batch import ledger, running
-from q7x2.calibration.snapshots import Snapshots
-from q7x2.streams.model import open_streamed
+from q7x2.calibration.imatrix_job import Snapshots
+from q7x2.conversion.batch import ledger
+from q7x2.conversion.batch import run as running
+from q7x2.inference.layered import open_streamed
 from tests.support.containers import change_in_place, reference_gguf
 from tests.support.conversion import formats_of, keys_of
 from tests.support.tokenizer import CORPUS
@@ -171,7 +172,9 @@ def test_a_stopped_imatrix_continues_on_the_same_text(
     text, said, run, folder, tmp_path, monkeypatch
 ):
     (sample := tmp_path / "a.txt").write_text(CORPUS)
-    monkeypatch.setattr("q7x2.calibration.snapshots.time", Mock(monotonic=count(step=100).__next__))
+    monkeypatch.setattr(
+        "q7x2.calibration.imatrix_job.time", Mock(monotonic=count(step=100).__next__)
+    )
     stopping(monkeypatch, Snapshots, "update", lambda _, imatrix: imatrix.chunk_count == 2)
     run(CALIBRATED, status=130)
     sample.write_text(text)

@@ -10,7 +10,7 @@ import transformers
 
 import q7x2
 from q7x2.calibration import collection
-from q7x2.calibration.snapshots import Snapshots
+from q7x2.calibration.imatrix_job import Snapshots
 from q7x2.cli import main
 from tests.support.calibration import CTX, PROSE
 from tests.support.containers import change_in_place

@@ -4,12 +4,11 @@ import pytest
 
 import q7x2
 from q7x2.calibration.layerwise import first_tokens, quantize_layers
-from q7x2.calibration.needs import default_chunks
-from q7x2.resuming import SavedSteps
-from q7x2.streams.batches import in_batches
-from q7x2.streams.model import open_streamed
-from q7x2.streams.stream import Stream
-from q7x2.streams.weights import LayerWeights
+from q7x2.conversion.estimate import default_chunks
+from q7x2.inference.batches import in_batches
+from q7x2.inference.layered import LayerWeights, open_streamed
+from q7x2.inference.runner import Stream
+from q7x2.io.resume import SavedSteps
 from tests.support.families import write_case
 from tests.support.numeric import random_tokens, relative_error
 

@@ -6,8 +6,8 @@ import pytest
 import q7x2
 from q7x2.calibration import rounding
 from q7x2.calibration.hessians import sum_hessians
-from q7x2.checkpoints.tensor import Tensor
-from q7x2.streams.parts import Part, Rows
+from q7x2.inference.parts import Part, Rows
+from q7x2.io.tensor import Tensor
 
 
 @pytest.mark.slow

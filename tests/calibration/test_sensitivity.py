@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from q7x2.calibration.divergence import mean_divergence
 from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
-from q7x2.streams.batches import in_batches
-from q7x2.streams.model import open_streamed
+from q7x2.inference.batches import in_batches
+from q7x2.inference.divergence import mean_divergence
+from q7x2.inference.layered import open_streamed
 from tests.support.numeric import random_tokens
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from q7x2.checkpoints.names import in_layer, layer_of, split_layer
+from q7x2.io.names import in_layer, layer_of, split_layer
 
 
 def test_a_layers_name_is_spelled_as_in_gguf():

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from q7x2.checkpoints import slices
-from q7x2.checkpoints.tensor import Tensor
+from q7x2.io import slices
+from q7x2.io.tensor import Tensor
 from q7x2.quants.quantizers import encode
 from tests.support.families import bound
 from tests.support.families import folder_of as folder_of

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import pytest
 
 import q7x2
-from q7x2.checkpoints.tensor import Tensor
 from q7x2.cli import main
+from q7x2.io.tensor import Tensor
 
 MODEL = Path(__file__).parents[1] / "fixtures/release-1/model.gguf"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

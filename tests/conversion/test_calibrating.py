@@ -186,7 +186,7 @@ def test_a_dry_run_keeps_the_progress_of_a_stopped_run(folder, tmp_path, monkeyp
     def stop(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("q7x2.conversion.calibrating.quantize_layers", stop)
+    monkeypatch.setattr("q7x2.conversion.calibrate.quantize_layers", stop)
     with pytest.raises(KeyboardInterrupt):
         q7x2.convert(folder, tmp_path / "out.gguf", size=SIZE, chunks=16)
     saved = sorted(tmp_path.glob("out.gguf.resume/*"))
@@ -210,7 +210,7 @@ def test_progress_goes_by_the_content_of_weights_and_text(folder, tmp_path, monk
                 q7x2.convert(source, tmp_path / "out.gguf", "Q4_0", calibrate=text, chunks=2)
             return " ".join(str(warning.message) for warning in heard)
 
-    monkeypatch.setattr("q7x2.conversion.calibrating.quantize_layers", stop)
+    monkeypatch.setattr("q7x2.conversion.calibrate.quantize_layers", stop)
     source, text = shutil.copytree(folder, tmp_path / "first"), write_prose(tmp_path)
     assert "resume" not in said_by_a_run()
     source, text = source.rename(tmp_path / "moved"), text.rename(tmp_path / "moved.txt")

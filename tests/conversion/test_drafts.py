@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import q7x2
-from q7x2.conversion.calibrating import Calibration
+from q7x2.conversion.calibrate import Calibration
 from tests.support.calibration import read_with_gguf
 from tests.support.cases import GLOBAL, LINEAR
 from tests.support.conversion import TOKENS, formats_of, keys_of, random_imatrix

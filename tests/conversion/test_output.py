@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.checkpoints.tensor import Tensor
 from q7x2.cli import main
 from q7x2.conversion.contents import read_contents
-from q7x2.conversion.output import exact_size, plan_files, write_files
+from q7x2.conversion.write import exact_size, plan_files, write_files
+from q7x2.io.tensor import Tensor
 from tests.support.containers import reference_gguf
 from tests.support.conversion import TOKENS, keys_of, run_tool, tensors_of
 from tests.support.ggml import llama_cpp_logits
@@ -23,7 +23,7 @@ from tests.support.ggml import llama_cpp_logits
 SIGNALLED = """
 import signal, sys
 from q7x2.cli import main
-from q7x2.checkpoints.tensor import Tensor
+from q7x2.io.tensor import Tensor
 
 def blocks(tensor, read=Tensor.blocks):
     if tensor.sources[0].startswith("blk.1."):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.checkpoints.tensor import Tensor
 from q7x2.cli import main
-from q7x2.conversion.encoding import encoded_tensors
+from q7x2.conversion.plan import encoded_tensors
+from q7x2.io.tensor import Tensor
 from tests.support import ggml
 from tests.support.containers import reference_gguf
 from tests.support.conversion import (

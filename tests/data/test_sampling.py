@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.data import sampling
-from q7x2.generation.sampling import Sampler
-from q7x2.streams import mapped, scratch
-from q7x2.streams.model import open_streamed
+from q7x2.calibration import mapped
+from q7x2.calibration import self_text as sampling
+from q7x2.inference import batches as scratch
+from q7x2.inference.layered import open_streamed
+from q7x2.inference.sampling import Sampler
 from tests.support.families import folder_of as folder_of
 from tests.support.families import rewritten
 from tests.support.tiny import reference_logits

@@ -7,8 +7,7 @@ import pytest
 import transformers
 
 import q7x2
-from q7x2.data.text import spread_chunks
-from q7x2.data.tokenizing import token_runs
+from q7x2.calibration.text import spread_chunks, token_runs
 from tests.support.calibration import PROSE, write_prose
 
 CHAT = [{"role": "user", "content": "Is it cold?"}, {"role": "assistant", "content": "Very."}]

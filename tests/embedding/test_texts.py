@@ -7,8 +7,8 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.dequantizing.to_folder import write_folder
-from q7x2.embedding.batching import batches_by_length
+from q7x2.conversion.dequantize import write_folder
+from q7x2.inference.embed import batches_by_length
 from tests.support.calibration import PROSE
 from tests.support.conversion import open_in_llama_cpp, tensors_of
 from tests.support.encoders import (

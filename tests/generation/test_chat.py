@@ -6,7 +6,7 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.generation import driver
+from q7x2.inference import driver
 from q7x2.io.terminal import printable
 from tests.support.families import folder_of  # noqa: F401
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import q7x2
-from q7x2.generation import loop
-from q7x2.generation.replies import single_run
-from q7x2.generation.scoring import score_pairs
-from q7x2.generation.stop_strings import Choice, StopStrings
+from q7x2.inference import loop
+from q7x2.inference.replies import single_run
+from q7x2.inference.scoring import score_pairs
+from q7x2.inference.stop_strings import Choice, StopStrings
 from tests.support.hooks import hooked, reference_model, twins  # noqa: F401
 from tests.support.numeric import random_tokens, relative_error
 from tests.test_accelerators import as_on_a_gpu  # noqa: F401

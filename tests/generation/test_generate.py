@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.generation.sampling import Sampler
+from q7x2.inference.sampling import Sampler
 from tests.support.numeric import random_tokens
 from tests.support.tiny import reference_logits
 

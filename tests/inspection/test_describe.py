@@ -14,11 +14,11 @@ from safetensors.numpy import load_file, save_file
 
 import q7x2
 from q7x2.cli import main
-from q7x2.inspection.gathering import _ACTIVATION_FORMATS
-from q7x2.inspection.layouts import spec_facts
 from q7x2.models.spec import ModelSpec
 from q7x2.quants.formats import GGUF_FORMATS
 from q7x2.quants.formats.table import BLOCKS
+from q7x2.reports.describe import _ACTIVATION_FORMATS
+from q7x2.reports.layouts import spec_facts
 from tests.support.containers import raw_gguf, reference_gguf
 from tests.support.tiny import write_tiny_model
 

@@ -9,9 +9,9 @@ import pytest
 
 import q7x2
 from benchmarks.synthetic import random_model
-from q7x2.models.cache.pages import History
 from q7x2.models.layers.attend import attend
 from q7x2.models.loading import assemble
+from q7x2.models.pages import History
 from tests.support.cases import CASES, SIZES
 from tests.support.interpreters import interpreted
 from tests.support.numeric import random_tokens, relative_error

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.batch.jobs import read_jobs
+from q7x2.calibration.rebalancing import Rebalancing, rotate
+from q7x2.conversion.batch.jobs import read_jobs
 from q7x2.io.gguf.rebalanced import KEY
-from q7x2.rebalancing.model import Rebalancing
-from q7x2.rebalancing.rotations import rotate
 from tests.support.adapters import write_adapter
 from tests.support.calibration import PROSE
 from tests.support.conversion import TOKENS, keys_of

@@ -1,8 +1,8 @@
 import numpy as np
 
+from q7x2.calibration.scales import LARGEST, best_scales
 from q7x2.quants.codec import decode_in_pieces
 from q7x2.quants.quantizers import encode
-from q7x2.rebalancing.scales import LARGEST, best_scales
 
 
 def test_scales_lower_the_error_in_the_outputs():

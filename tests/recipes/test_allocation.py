@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from q7x2.recipes.allocation import Price, allocate
+from q7x2.conversion.formats import Price, allocate
 
 OPTIONS = st.dictionaries(
     st.text("abc", max_size=1),

@@ -9,7 +9,7 @@ import pytest
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
 from q7x2.io.gguf.writer import write_gguf
 from q7x2.io.streaming import TensorInfo
-from q7x2.recipes.recipes import (
+from q7x2.models.recipes import (
     RECIPES,
     Choice,
     Recipe,

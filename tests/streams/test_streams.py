@@ -12,12 +12,14 @@ import torch
 import transformers
 
 import q7x2
+from q7x2.calibration import backward
 from q7x2.calibration.collection import collect_streamed
-from q7x2.evaluation import evaluate_streamed
-from q7x2.streams import backward, head, scratch
-from q7x2.streams.batches import in_batches
-from q7x2.streams.model import open_streamed
-from q7x2.streams.stream import run_layers
+from q7x2.inference import batches as scratch
+from q7x2.inference import head
+from q7x2.inference.batches import in_batches
+from q7x2.inference.evaluation import evaluate_streamed
+from q7x2.inference.layered import open_streamed
+from q7x2.inference.runner import run_layers
 from tests.support.families import folder_of as folder_of
 from tests.support.marks import slow_but_for
 from tests.support.numeric import random_tokens, relative_error

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import q7x2
-from q7x2.generation.replies import single_run
-from q7x2.models.cache.cache import read_cached
+from q7x2.inference.replies import single_run
+from q7x2.models.cache import read_cached
 from tests.support.numeric import random_tokens
 
 CHUNKS = random_tokens(3, 24)  # not a multiple of the data axis

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from q7x2.rebalancing.model import Rebalancing
-from q7x2.rebalancing.scales import with_scales
+from q7x2.calibration.rebalancing import Rebalancing
+from q7x2.calibration.scales import with_scales
 from tests.support.families import bound
 from tests.support.rewriting import rewritten_gguf
 

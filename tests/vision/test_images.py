@@ -11,9 +11,8 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 import q7x2
-from q7x2.vision.bindings import bind_tower
-from q7x2.vision.images import read_image
-from q7x2.vision.patches import cut_patches, layout_of, token_grid
+from q7x2.models.vision.bindings import bind_tower
+from q7x2.models.vision.images import cut_patches, layout_of, read_image, token_grid
 from tests.support.vision import image_processor, noise
 
 KINDS = ["smolvlm", "qwen35", "gemma4"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.vision.bindings import bind_tower
+from q7x2.models.vision.bindings import bind_tower
 from tests.support.conversion import keys_of, run_tool, tensors_of
 from tests.support.families import rewritten
 from tests.support.numeric import relative_error

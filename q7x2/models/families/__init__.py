@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.settings import Settings
 from q7x2.models.families.bert import BERT
 from q7x2.models.families.deepseek import DEEPSEEK2
 from q7x2.models.families.gemma3 import GEMMA3

@@ -1,8 +1,8 @@
 """BERT, RoBERTa and XLM-R: encoders with learned positions, which GGUF all calls `bert`."""
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.settings import Settings
-from q7x2.checkpoints.spellings.encoders import ROBERTAS
+from q7x2.io.names import in_layer
+from q7x2.io.settings import Settings
+from q7x2.io.spellings.encoders import ROBERTAS
 from q7x2.models.mapping import common, encoder
 from q7x2.models.mapping.encoder import layer_rule
 from q7x2.models.mapping.family import Family, Has

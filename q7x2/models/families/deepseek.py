@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from gguf import ExpertGatingFuncType as Gating
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.names import in_layer
+from q7x2.io.settings import Settings
 from q7x2.models.families import qwen
 from q7x2.models.mapping import common, rope
 from q7x2.models.mapping.common import layer_rule

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.settings import Settings
+from q7x2.io.names import in_layer
+from q7x2.io.settings import Settings
 from q7x2.models.families import deepseek
 from q7x2.models.mapping import common
 from q7x2.models.mapping.common import layer_rule

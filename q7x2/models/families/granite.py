@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from q7x2.checkpoints.settings import Settings
+from q7x2.io.settings import Settings
 from q7x2.models.families.llama import PAIRED_RULES
 from q7x2.models.mapping import common
 from q7x2.models.mapping.common import layer_rule

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.names import in_layer
+from q7x2.io.settings import Settings
 from q7x2.models.families import granite
 from q7x2.models.mapping import common, windows
 from q7x2.models.mapping.common import layer_rule

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.settings import Settings
 from q7x2.models.mapping import common, encoder, rope
 from q7x2.models.mapping.encoder import layer_rule
 from q7x2.models.mapping.family import Family, Has, Selection

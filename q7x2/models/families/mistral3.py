@@ -6,7 +6,7 @@ Mistral Small 3 has the same multimodal wrapper around a `mistral` text model, w
 from dataclasses import replace
 from typing import Any
 
-from q7x2.checkpoints.settings import Settings
+from q7x2.io.settings import Settings
 from q7x2.models.families.llama import PAIRED_RULES
 from q7x2.models.mapping import common, rope, windows
 from q7x2.models.mapping.family import Config, Family, Has

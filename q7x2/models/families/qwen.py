@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.settings import Settings
 from q7x2.models.mapping import common, windows
 from q7x2.models.mapping.common import layer_rule
 from q7x2.models.mapping.family import Config, Family, Has, Key

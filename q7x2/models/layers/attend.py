@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from q7x2.models.cache.pages import History, Keys
-from q7x2.models.flash import attention as flash
-from q7x2.models.flash.keys import LOWEST, Partial, capped
+from q7x2.models.mixers import flash_attention as flash
+from q7x2.models.mixers.flash_keys import LOWEST, Partial, capped
+from q7x2.models.pages import History, Keys
 from q7x2.models.spec import Attention
 from q7x2.quants.kernels import choice, verdicts
 from q7x2.quants.kernels.verdicts import Trial, Verdict

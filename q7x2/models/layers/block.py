@@ -5,12 +5,12 @@ from typing import Any
 import jax
 from jax import Array
 
-from q7x2.models.cache.pages import Store
 from q7x2.models.layers.feed_forward import dense, routed
 from q7x2.models.layers.inputs import Positions
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers import mixer_for
 from q7x2.models.mixers.base import MixerInputs
+from q7x2.models.pages import Store
 from q7x2.models.spec import LayerSpec
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
@@ -27,7 +27,7 @@ def block(
     *,
     past: Any = None,
     borrowed: Store | None = None,
-    side_input: Array | None = None,
+    per_layer_input: Array | None = None,
     after_mixer: bool = False,
 ) -> tuple[Array, Store, Taps]:
     """Run the residual stream `x` `[B, T, width]` through the layer at `layer_index` of `stack`.
@@ -35,7 +35,7 @@ def block(
     Args:
         past: The mixer's view of the cache, if there is one.
         borrowed: The new cache entries of the layer that the mixer borrows from, if it does.
-        side_input: The layer's own embedding of the tokens, `[B, T, side_width]`, if it has one.
+        per_layer_input: The layer's own embedding of the tokens, `[B, T, side_width]`, if any.
         after_mixer: `x` is the tap `mixer.residual` of an earlier call, so the mixer is left out.
 
     Returns:
@@ -57,9 +57,9 @@ def block(
     x = scope.offer("mixer.residual", x)
     x = joined(x, _feed_forward(spec, scope, x), "post_ffw_norm", "layer_output_norm")
 
-    if side_input is not None:
+    if per_layer_input is not None:
         gate = jax.nn.gelu(scope.project(x, "inp_gate")[0])
-        x += scope.norm(scope.project(gate * side_input, "proj")[0], "post_norm")
+        x += scope.norm(scope.project(gate * per_layer_input, "proj")[0], "post_norm")
     if spec.output_scale:
         x *= scope.array("layer_output_scale.weight")[0].astype(x.dtype)
     return scope.offer("output", x), entries, scope.taps

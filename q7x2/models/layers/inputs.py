@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from q7x2.models.cache.cache import Cache
+from q7x2.models.cache import Cache
 from q7x2.models.layers.rope import Rope, Rotation, rotation
 from q7x2.models.layers.scope import Scope
 from q7x2.models.spec import Encoder, LayerSpec, ModelSpec, ropes
@@ -89,11 +89,11 @@ def embed(
     types: Array | None = None,
     embeddings: Array | None = None,
 ) -> tuple[Array, Array | None, Taps]:
-    """The first layer's input `[B, T, width]`, the side inputs, and the requested taps.
+    """The first layer's input `[B, T, width]`, the per-layer inputs, and the requested taps.
 
-    Side inputs are `[B, T, layers, side_width]`: a further embedding of each token for each layer.
+    Per-layer inputs are `[B, T, layers, side_width]`: an embedding of each token for each layer.
     Most models have none. `types` `[B, T]` are an encoder's token types, all 0 if None.
-    `embeddings` replace the look-up of the tokens, but not that of the side inputs.
+    `embeddings` replace the look-up of the tokens, but not that of the per-layer inputs.
     """
     scope, tokens = Scope(outer, 0, mask, spec.norm_eps, request), jnp.where(mask, tokens, 0)
     if embeddings is None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2.models.cache.pages import History
+from q7x2.models.pages import History
 from q7x2.models.spec import Attention
 
 

@@ -6,26 +6,24 @@ is said to be tied is a copy of the embedding.
 """
 
 import re
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from q7x2 import tokenizer
-from q7x2.checkpoints.checkpoint import Checkpoint
-from q7x2.checkpoints.names import layer_of
-from q7x2.checkpoints.settings import Settings
-from q7x2.checkpoints.spellings import Standard, standardized
-from q7x2.checkpoints.tensor import MisshapenError, Tensor
-from q7x2.errors import SourceError
+from q7x2.errors import SourceError, warn
+from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.sources.recognising import check_is_model
+from q7x2.io.names import layer_of
+from q7x2.io.recognising import check_is_model
+from q7x2.io.settings import Settings
+from q7x2.io.spellings import Standard, standardized
 from q7x2.io.stored import Container
-from q7x2.models import drafts
+from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config, family_of_gguf
-from q7x2.models.mapping import heads, pooling
+from q7x2.models.mapping import drafts, heads, pooling
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Family, Has
 from q7x2.models.mapping.translation import Translator
@@ -99,10 +97,9 @@ class Bindings:
         if skipped := [name for name in self.skipped if name not in ignored]:
             converted = "text model and the vision tower are" if kept else "text model is"
             parts = sorted({_outermost_part(name) for name in skipped})
-            warnings.warn(
+            warn(
                 f"Only the {converted} converted. Left out: {len(skipped)} tensors of "
-                f"{', '.join(map(repr, parts)):.300}.{remedy}",
-                stacklevel=2,
+                f"{', '.join(map(repr, parts)):.300}.{remedy}"
             )
 
     def add_translated(self, name: str, tensor_spec: TensorSpec, translator: Translator) -> None:
@@ -221,10 +218,9 @@ def _spec(family: Family, gguf: Settings, has: Has) -> ModelSpec:
 def _warn_of_lost_pooler(bindings: Bindings) -> None:
     head = bindings.spec.pooling
     if head is not None and head.labels and not head.has_pooler:
-        warnings.warn(
+        warn(
             f"{bindings.origin} has a classifier but no pooler, which llama.cpp's converter drops "
-            "from BERT rerankers. Its scores are not the model's. Convert the model's folder.",
-            stacklevel=2,
+            "from BERT rerankers. Its scores are not the model's. Convert the model's folder."
         )
 
 
@@ -241,10 +237,9 @@ def _warn_of_adapter(container: Container) -> bool:
     folder = container.folder
     if folder is None or not any((folder / name).is_file() for name in _ADAPTER_FILES):
         return False
-    warnings.warn(
+    warn(
         f"{folder} also holds a PEFT adapter, which is not applied unless the folder is given "
-        "with --lora too.",
-        stacklevel=2,
+        "with --lora too."
     )
     return True
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.names import in_layer
+from q7x2.io.settings import Settings
 from q7x2.models.mapping import rope
 from q7x2.models.mapping.family import Config, Has, Key, Rule
 from q7x2.models.mapping.transforms import expert_half

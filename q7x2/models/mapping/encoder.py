@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from q7x2.checkpoints.names import in_layer
-from q7x2.checkpoints.settings import Settings
-from q7x2.checkpoints.spellings.encoders import first_position, scores_texts
 from q7x2.errors import UnsupportedError
+from q7x2.io.names import in_layer
+from q7x2.io.settings import Settings
+from q7x2.io.spellings.encoders import first_position, scores_texts
 from q7x2.models.mapping import common, pooling
 from q7x2.models.mapping.family import Config, Has, Key, Rule
 from q7x2.models.spec import Activation, Attention, Dense, Encoder, LayerSpec, ModelSpec

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from q7x2.checkpoints.settings import Settings
+from q7x2.io.settings import Settings
 from q7x2.models.spec import LayerSpec, ModelSpec
 
 Has = Callable[[str], bool]  # whether the source has a tensor, by its GGUF name

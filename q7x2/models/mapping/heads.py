@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from q7x2.checkpoints.settings import Settings
-from q7x2.checkpoints.tensor import Tensor
+from q7x2.io.settings import Settings
 from q7x2.io.stored import Container, StoredTensor
+from q7x2.io.tensor import Tensor
 from q7x2.models.mapping.family import Rule
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

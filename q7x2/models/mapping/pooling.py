@@ -1,11 +1,10 @@
 """Translating a model's pooling between sentence-transformers' files, GGUF keys and its spec."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
-from q7x2.checkpoints.settings import Settings
-from q7x2.errors import SourceError
+from q7x2.errors import SourceError, warn
+from q7x2.io.settings import Settings
 from q7x2.io.text import parse_json, read_json, read_text
 from q7x2.models.mapping.family import Has
 from q7x2.models.spec import Pooling
@@ -88,7 +87,7 @@ def files(pooling: Pooling | None, width: int) -> dict[str, Any]:
     if pooling is None:
         return found
     if pooling.unsupported:
-        warnings.warn(f"The folder's pooling will lack {pooling.unsupported}.", stacklevel=2)
+        warn(f"The folder's pooling will lack {pooling.unsupported}.")
     if pooling.max_length or pooling.lowercase:
         found[_LIMITS] = {"max_seq_length": pooling.max_length, "do_lower_case": pooling.lowercase}
     if pooling.prompt:

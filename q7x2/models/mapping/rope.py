@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from q7x2.checkpoints.settings import Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.settings import Settings
 from q7x2.models.mapping.family import Has
 from q7x2.models.spec import Rope, Yarn
 

@@ -7,8 +7,8 @@ keys cannot say which layers are local, q7x2 adds a key of its own.
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from q7x2.checkpoints.settings import REQUIRED, Settings
 from q7x2.errors import UnsupportedError
+from q7x2.io.settings import REQUIRED, Settings
 from q7x2.models.mapping import common
 from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import ModelSpec

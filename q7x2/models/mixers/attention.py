@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.sharding import Mesh, PartitionSpec
 
-    from q7x2.models.cache import pages
-    from q7x2.models.cache.cache import Cache
-    from q7x2.models.cache.pages import History, Store
+    from q7x2.models import pages
+    from q7x2.models.cache import Cache
     from q7x2.models.layers import attend, probabilities
     from q7x2.models.layers.scope import Scope
+    from q7x2.models.pages import History, Store
     from q7x2.models.weights import sharding
     from q7x2.quants.products.matrix import Index
 else:

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.sharding import Mesh, PartitionSpec
 
-    from q7x2.models.cache.cache import Cache
-    from q7x2.models.cache.pages import Store
+    from q7x2.models.cache import Cache
     from q7x2.models.layers.rope import Rope, Rotation
     from q7x2.models.layers.scope import Scope
+    from q7x2.models.pages import Store
     from q7x2.models.weights.tensor_spec import TensorSpecs
     from q7x2.models.weights.wiring import Wiring
     from q7x2.quants.products.matrix import Index

@@ -22,8 +22,8 @@ from q7x2.models.weights.wiring import Link, Wiring
 if TYPE_CHECKING:
     from jax import Array
 
-    from q7x2.models.cache.pages import Store
     from q7x2.models.layers.scope import Scope
+    from q7x2.models.pages import Store
 
 
 @dataclass(frozen=True, kw_only=True)

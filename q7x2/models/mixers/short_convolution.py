@@ -19,8 +19,8 @@ from q7x2.models.weights.wiring import Link, Wiring
 if TYPE_CHECKING:
     from jax import Array
 
-    from q7x2.models.cache.pages import Store
     from q7x2.models.layers.scope import Scope
+    from q7x2.models.pages import Store
 
 _INPUT, _KERNEL, _OUTPUT = "shortconv.in_proj", "shortconv.conv", "shortconv.out_proj"
 

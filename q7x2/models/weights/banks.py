@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from q7x2.checkpoints.names import in_layer
 from q7x2.exporting import exportable
+from q7x2.io.names import in_layer
 from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.weights.sharding import Split
 from q7x2.quants.array import QuantizedArray, dequantize, holds_floats, take_rows

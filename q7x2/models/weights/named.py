@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from q7x2.arguments import suggestion
-from q7x2.checkpoints.names import in_layer
 from q7x2.errors import ArgumentError
+from q7x2.io.names import in_layer
 
 
 class _NoSuchTensorError(ArgumentError, KeyError):

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from q7x2.checkpoints.tensor import FLOAT_FORMATS, Tensor
 from q7x2.errors import UnsupportedError
+from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.weights.banks import Bank, Stack
 from q7x2.models.weights.precision import Prepare, platform_of, unchanged
 from q7x2.models.weights.sharding import Share, Split, placed

@@ -4,7 +4,6 @@ The choice waits until the program is lowered, when its platform and devices are
 never traces a kernel, nor imports Pallas. Derivatives and `vmap` take XLA's implementation.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +12,8 @@ import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from q7x2.errors import warn
 
 PLATFORMS = "cuda", "tpu"
 
@@ -54,7 +55,7 @@ def _lower(platform: str, context: Any, *operands: Any, **parameters: Any) -> An
             try:
                 jax.make_jaxpr(flat)(*context.avals_in)
             except Exception as error:  # Pallas refuses some contexts that no trial has
-                warnings.warn(f"XLA's code runs in place of a kernel: {error}", stacklevel=1)
+                warn(f"XLA's code runs in place of a kernel: {error}")
             else:
                 return lowered(flat)
     return lowered(parameters["plain"])

@@ -4,10 +4,10 @@ It reads special tokens only from tokenizer_config.json, where many encoders do 
 older versions do not record whether a model is cased.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from q7x2.errors import warn
 from q7x2.tokenizer.encoders.stages import LOWERCASE_KEY
 from q7x2.tokenizer.spelling import FAIRSEQ_TOKENS, SPACE
 from q7x2.tokenizer.vocabulary import CONTROL, GGML, SECOND_TYPE_KEY, UNUSED, array, scalar
@@ -36,10 +36,9 @@ def _with_case(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     capitalized = sum(token.startswith(SPACE) and token[1:2].isupper() for token in tokens)
     if capitalized <= _CASED_SHARE * len(tokens):
         return metadata
-    warnings.warn(
+    warn(
         f"The GGUF has no {LOWERCASE_KEY}, but {capitalized} of its tokens are capitalized, so "
-        "capitals and accents are kept. llama.cpp drops them.",
-        stacklevel=3,
+        "capitals and accents are kept. llama.cpp drops them."
     )
     return {**metadata, LOWERCASE_KEY: False}
 
@@ -57,10 +56,9 @@ def _as_fairseq(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
         key for key, value in right.items() if scalar(metadata, key, type(value), value) != value
     ]
     if wrong:
-        warnings.warn(
+        warn(
             f"The GGUF has RoBERTa's or XLM-R's vocabulary, but other values than theirs in "
-            f"{', '.join(wrong)}. Theirs are used, so the ids differ from llama.cpp's.",
-            stacklevel=3,
+            f"{', '.join(wrong)}. Theirs are used, so the ids differ from llama.cpp's."
         )
     return {**metadata, **right, **_mask_keys(metadata)}
 

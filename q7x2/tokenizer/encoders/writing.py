@@ -1,14 +1,13 @@
 """The keys that describe a folder's WordPiece or Unigram pipeline in a GGUF."""
 
 import json
-import warnings
 from base64 import b64decode
 from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken
 
-from q7x2.errors import UnsupportedError
+from q7x2.errors import UnsupportedError, warn
 from q7x2.tokenizer import spelling
 from q7x2.tokenizer.encoders import stages
 from q7x2.tokenizer.files.backend import steps
@@ -141,4 +140,4 @@ def _comparable(step: stages.Step, keys: dict[str, Any]) -> stages.Step:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    warn(message)

@@ -1,11 +1,11 @@
 """The tokens that a folder's settings add to its vocabulary, or describe anew."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from q7x2.errors import warn
 from q7x2.tokenizer.files.settings import (
     blaming_the_added_tokens,
     optional_json,
@@ -53,11 +53,10 @@ def add_tokens(backend: Tokenizer, folder: Path, settings: dict[str, Any]) -> No
 
     found = {i: backend.token_to_id(token.content) for i, token in listed.items()}
     if moved := [i for i in listed if found[i] not in (i, None)]:
-        warnings.warn(
+        warn(
             f"{folder} lists the token {listed[moved[0]].content!r:.60} with the id {moved[0]}, "
             f"which does not fit its vocabulary. As in transformers, it is {found[moved[0]]}. "
-            f"Tokens that moved so: {len(moved)}.",
-            stacklevel=2,
+            f"Tokens that moved so: {len(moved)}."
         )
 
 

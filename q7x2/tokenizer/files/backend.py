@@ -1,7 +1,6 @@
 """A `tokenizers` pipeline from whichever vocabulary file a folder has."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from q7x2.errors import Error, SourceError, UnsupportedError
+from q7x2.errors import Error, SourceError, UnsupportedError, warn
 from q7x2.io.text import read_json, read_text
 from q7x2.tokenizer.files import encoders, sentencepiece_model, tekken
 from q7x2.tokenizer.files.additions import add_tokens, listed_tokens
@@ -59,10 +58,7 @@ def read_backend(folder: Path, settings: dict[str, Any]) -> Backend:
         backend = _READERS[path.name](path, settings)
         add_tokens(backend.pipeline, folder, settings)
     if flag(settings, "split_special_tokens"):
-        warnings.warn(
-            f"split_special_tokens in {folder} is not applied. Encode with parse_special=False.",
-            stacklevel=2,
-        )
+        warn(f"split_special_tokens in {folder} is not applied. Encode with parse_special=False.")
     return backend
 
 
@@ -124,10 +120,7 @@ def _apply_prefix_setting(pipeline: Tokenizer, path: Path, settings: dict[str, A
         pipeline.normalizer = normalizers.Sequence([*marks, normalizers.Replace(" ", SPACE)])
         pipeline.pre_tokenizer = None
     elif kind.startswith(("GPT2", "Qwen")):
-        warnings.warn(
-            f"tokenizer_config.json and {path} disagree on add_prefix_space. The second is used.",
-            stacklevel=2,
-        )
+        warn(f"tokenizer_config.json and {path} disagree on add_prefix_space. The second is used.")
 
 
 def _sentencepiece(path: Path, settings: dict[str, Any]) -> Backend:

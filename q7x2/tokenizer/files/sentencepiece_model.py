@@ -1,14 +1,13 @@
 """SentencePiece's `tokenizer.model` as a `tokenizers` pipeline."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from q7x2.deferred import deferred
-from q7x2.errors import SourceError, UnsupportedError
+from q7x2.errors import SourceError, UnsupportedError, warn
 from q7x2.io.stored import MappedFile
 from q7x2.tokenizer.sentencepiece import merges_from_scores
 from q7x2.tokenizer.spelling import SPACE
@@ -101,8 +100,7 @@ def _warn_of_differences(path: Path, model: Any) -> None:
         "it puts spaces at the ends of tokens": trainer.treat_whitespace_as_suffix,
     }
     if found := [difference for difference, holds in differences.items() if holds]:
-        warnings.warn(
+        warn(
             f"{path} is run as llama.cpp runs it, so some ids will differ from SentencePiece's: "
-            f"{', and '.join(found)}.",
-            stacklevel=2,
+            f"{', and '.join(found)}."
         )

@@ -11,8 +11,8 @@ from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from q7x2.errors import SourceError, UnsupportedError
-from q7x2.io.sources.hub import HubId
-from q7x2.io.sources.locating import locate, open_container
+from q7x2.io.hub import HubId
+from q7x2.io.locating import locate, open_container
 from tests.support.containers import WEIGHTS, assert_holds, reference_gguf
 from tests.support.hub import DOWN
 
@@ -216,7 +216,7 @@ def test_a_file_in_parts_is_to_be_joined(hub, source, tmp_path):
 @pytest.mark.usefixtures("small_files")
 def test_a_fresh_process_takes_its_settings_from_the_environment(hub, tmp_path):
     settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-    program = "from q7x2.io.sources.locating import locate; locate('owner/name')"
+    program = "from q7x2.io.locating import locate; locate('owner/name')"
     environment = settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     assert (tmp_path / "hub/models--owner--name/snapshots" / ("a" * 40) / "config.json").exists()

@@ -5,14 +5,14 @@ import pytest
 from safetensors.numpy import save_file
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
-from q7x2.io.sources.locating import locate, open_container
+from q7x2.io.locating import locate, open_container
 from tests.support.containers import WEIGHTS, assert_holds, reference_gguf
 
 
 @pytest.fixture(autouse=True)
 def _local_only(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("q7x2.io.sources.hub.fetch", lambda *_, **__: pytest.fail("asked the Hub"))
+    monkeypatch.setattr("q7x2.io.hub.fetch", lambda *_, **__: pytest.fail("asked the Hub"))
 
 
 def test_files_are_recognised_by_content():

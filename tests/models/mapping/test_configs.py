@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import q7x2
-from q7x2.checkpoints.settings import Settings
+from q7x2.io.settings import Settings
 from q7x2.models.families import FAMILIES, family_of_config
 from q7x2.models.families.gemma3 import GEMMA3
 from tests.support.cases import CASES, GLOBAL, LOCAL, SIZES

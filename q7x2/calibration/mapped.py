@@ -1,0 +1,124 @@
+"""A model's weights in mapped files, packed in the layout that products read.
+
+Sampling needs these. Each new token must pass every layer before the next can be chosen, so a layer
+is read hundreds of times, for few tokens each time. Decoding it as a stream does would be too slow.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from q7x2.inference.batches import scratch_array
+from q7x2.inference.layered import StreamedModel
+from q7x2.io.progress import progress_bar
+from q7x2.io.slices import slice_reader
+from q7x2.io.tensor import Tensor
+from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
+from q7x2.models.loading import layer_tensors
+from q7x2.models.recipes import is_quantizable
+from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.weights.banks import Bank, Stack
+from q7x2.models.weights.tensor_spec import TensorSpecs
+from q7x2.quants.array import QuantizedArray
+from q7x2.quants.fast import marked
+from q7x2.quants.formats.table import BLOCKS
+from q7x2.quants.quantizers import encode
+
+FORMAT = "Q8_0"  # half the size of 16-bit floats, and close enough to write the same kind of text
+BLOCK_WEIGHTS, BLOCK_BYTES = BLOCKS[FORMAT]
+PIECE_WEIGHTS = 1 << 23  # encoded at once
+
+
+def mapped_bytes(spec: ModelSpec) -> int:
+    """About the size of `mapped_weights`."""
+    return _weight_count(spec) * BLOCK_BYTES // BLOCK_WEIGHTS
+
+
+def mapped_weights(model: StreamedModel, *, progress: bool = False) -> tuple[Stack, list[Stack]]:
+    """The tensors outside the layers, and each layer's: NumPy arrays, marked for the fast path."""
+    spec = model.spec
+    layers: dict[int, Stack] = {}
+    alike: dict[tuple[LayerSpec, tuple[str, ...]], dict[int, Mapping[str, Tensor]]] = {}
+    for number, layer in enumerate(spec.layers):
+        own = layer_tensors(model.tensors, layer, number)
+        alike.setdefault((layer, tuple(own)), {})[number] = own
+    expected = expected_outside_layers(spec)
+    outside = {name: model.tensors[name] for name in expected if name in model.tensors}
+    with progress_bar("Loading", _weight_count(spec), "weights", progress) as bar:
+        writer = _Writer(model.scratch, bar.update)
+        (outer,) = writer.stacks([outside], expected)
+        for (layer, _), members in alike.items():
+            stacks = writer.stacks(list(members.values()), expected_in_layer(layer))
+            layers |= dict(zip(members, stacks, strict=True))
+    return outer, [layers[number] for number in sorted(layers)]
+
+
+def _weight_count(spec: ModelSpec) -> int:
+    matrices = (each for each in expected_tensors(spec).values() if each.is_matrix)
+    return sum(math.prod(each.shape) for each in matrices)
+
+
+class _Writer:
+    """Writes layers that are alike into scratch files, a piece of one matrix at a time."""
+
+    def __init__(self, folder: Path | None, progress: Callable[[int], object]) -> None:
+        self._folder, self._progress = folder, progress
+
+    def stacks(self, layers: Sequence[Mapping[str, Tensor]], expected: TensorSpecs) -> list[Stack]:
+        """A stack for each layer. They share their files, since a process may open only so many."""
+        arrays: dict[str, Any] = {}
+        joined: dict[str, list[str]] = {}
+        for name in layers[0]:
+            if expected[name].is_matrix:
+                joined.setdefault(expected[name].shared_input or name, []).append(name)
+            else:
+                values = np.stack([layer[name].floats() for layer in layers])
+                arrays[name] = values.astype(np.float32)
+        whole = Stack(tuple(self._bank(layers, names) for names in joined.values()), arrays, ())
+        return [jax.tree.map(itemgetter(slice(i, i + 1)), whole) for i in range(len(layers))]
+
+    def _bank(self, layers: Sequence[Mapping[str, Tensor]], names: list[str]) -> Bank:
+        """The named matrices, joined by rows."""
+        shape = layers[0][names[0]].shape
+        format = (
+            FORMAT if is_quantizable(names[0], shape) and not shape[-1] % BLOCK_WEIGHTS else "F32"
+        )
+        heights = {name: layers[0][name].shape[-2] for name in names}
+        whole: Any = None
+        for index, layer in enumerate(layers):
+            first = 0
+            for name, height in heights.items():
+                for matrix, start, values in _pieces(layer[name]):
+                    blocks = encode(values, format, name=f"tensor {layer[name].sources[0]!r}")
+                    piece = QuantizedArray.from_bytes(blocks, format)
+                    if whole is None:
+                        whole = self._like(piece, (len(layers), *shape[:-2]), sum(heights.values()))
+                    rows = slice(first + start, first + start + len(values))
+                    for plane, new in zip(*map(jax.tree.leaves, (whole, piece)), strict=True):
+                        plane[index, *matrix, :, rows] = new
+                    self._progress(values.size)
+                first += height
+        parts = tuple((name.removesuffix(".weight"), height) for name, height in heights.items())
+        return Bank((marked(whole),), parts, ((0, 0),), None)
+
+    def _like(self, piece: QuantizedArray, leading: tuple[int, ...], rows: int) -> QuantizedArray:
+        """Room for matrices of `piece`'s format and width. Each leaf is `[..., words, rows]`."""
+        return jax.tree.map(
+            lambda plane: scratch_array((*leading, len(plane), rows), plane.dtype, self._folder),
+            piece,
+        )
+
+
+def _pieces(tensor: Tensor) -> Iterator[tuple[tuple[int, ...], int, np.ndarray]]:
+    """Runs of rows, each with the index of its matrix and the number of its first row."""
+    read, (*leading, rows, columns) = slice_reader(tensor), tensor.shape
+    if leading:
+        yield from (((matrix,), 0, read(matrix)) for matrix in range(leading[0]))
+        return
+    step = max(1, PIECE_WEIGHTS // columns)
+    yield from (((), start, read(slice(start, start + step))) for start in range(0, rows, step))

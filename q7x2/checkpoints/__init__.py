@@ -1,1 +1,0 @@
-"""A source's tensors and settings, under the source's own names."""

@@ -1,1 +1,0 @@
-"""Adapters with a source's contents: `merging` one, `running` one, or `writing` one as GGUF."""

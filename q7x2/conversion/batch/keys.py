@@ -1,0 +1,115 @@
+"""The keys of a job file's tables, and checks on their values."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from q7x2.arguments import checked_count, flattened, suggestion
+from q7x2.conversion.options import byte_budget, parse_size, type_patterns
+from q7x2.conversion.overrides import parse_overrides
+from q7x2.errors import ArgumentError
+from q7x2.models.recipes import format_name, get_recipe, name_pattern
+
+# The keys of each table. Shared ones may stand at the top of the file, as defaults for its models.
+CONVERT_KEYS = (
+    "pure",
+    "tensor_types",
+    "output_type",
+    "embedding_type",
+    "allow_requantize",
+    "split_max_tensors",
+    "split_max_size",
+    "calibrate",
+    "rebalance",
+    "seed",
+    "mmproj",
+    "override_kv",
+    "chat_template",
+)
+RECIPE_KEYS = ("quant", "size", "plan", "label", *CONVERT_KEYS)
+IMATRIX_FLAGS = ("parse_special", "process_output")
+_SHARED_KEYS = (
+    *("output_dir", "quants", "lora", "text", "chunks", "ctx", *IMATRIX_FLAGS),
+    *("check", "eval", "eval_chunks", "card", *CONVERT_KEYS),
+)
+MODEL_KEYS = ("source", "name", "imatrix", *_SHARED_KEYS)
+FILE_KEYS = ("models", *_SHARED_KEYS)
+_SWITCHES = ("pure", "allow_requantize", "rebalance", "check", *IMATRIX_FLAGS)
+
+BACKSLASHES = "Write a Windows path in 'single quotes', or with forward slashes."
+_NAME = re.compile(r'(?!\.)[^/\\:*?"<>|]{1,100}')  # what every system allows in a file's name
+
+
+def checked_table(table: object, keys: Collection[str]) -> dict[str, Any]:
+    """A table with its keys in one spelling and its values checked."""
+    if not isinstance(table, dict):
+        raise ArgumentError(f"Expected a [[models]] table, not {table!r:.60}.")
+    checked = {}
+    for written, value in table.items():
+        key = re.sub(r"[\s-]+", "_", written.strip().lower())
+        if key not in keys:
+            misplaced = key in MODEL_KEYS and keys == FILE_KEYS
+            hint = " It belongs under [[models]]." if misplaced else suggestion(key, keys)
+            raise ArgumentError(
+                f"Unknown key {written!r:.60}.{hint} The keys here are {', '.join(keys)}."
+            )
+        if key in checked:
+            raise ArgumentError(f"The key {key!r} is given twice. Remove one.")
+        checked[key] = _checked_value(key, value)
+    if "imatrix" in checked and checked.get("text"):
+        raise ArgumentError("Give an imatrix, or the text to collect one from, but not both.")
+    return checked
+
+
+def _checked_value(key: str, value: Any) -> Any:
+    entries = value if isinstance(value, list) else [value]
+    match key:
+        case "models" | "quants":
+            return entries
+        case "text" | "calibrate" | "eval":
+            return [_checked_text(key, entry) for entry in entries]
+        case _ if key in _SWITCHES:
+            if not isinstance(value, bool):
+                raise ArgumentError(f"{key} must be true or false, unquoted, not {value!r:.60}.")
+            return value
+        case "chunks" | "eval_chunks" | "ctx" | "split_max_tensors" | "seed":
+            is_quoted = isinstance(value, str) and re.fullmatch(r"\s*\d{1,18}\s*", value)
+            least = 0 if key == "seed" else 1
+            return checked_count(key, int(value) if is_quoted else value, least)
+        case "split_max_size":
+            return parse_size(value)
+        case "size":
+            byte_budget(value, weights=1)  # raises if it is not a size
+            return "".join(str(value).split())
+        case "quant":
+            return get_recipe(_checked_text(key, value)).name
+        case "output_type" | "embedding_type":
+            return format_name(_checked_text(key, value))
+        case "tensor_types":
+            return [
+                (name_pattern(pattern).pattern, format_name(format))
+                for pattern, format in type_patterns(value)
+            ]
+        case "override_kv":  # TOML reads an unquoted `general.name` as a table in a table
+            return parse_overrides(flattened(value) if isinstance(value, dict) else entries)
+        case "mmproj" | "card" if isinstance(value, bool):
+            return value
+        case "mmproj" | "card" if not _NAME.fullmatch(_checked_text(key, value)):
+            raise ArgumentError(
+                f"{key} is true, or a file's name in output_dir, not {value!r:.60}."
+            )
+        case "card" if not value.strip().lower().endswith(".md"):
+            raise ArgumentError(f"card is true, or a name that ends in .md, not {value!r:.60}.")
+        case "name" | "label" if not _NAME.fullmatch(_checked_text(key, value)):
+            raise ArgumentError(
+                f"{key} {value!r:.60} is part of a file's name. Keep it short, with no / or :."
+            )
+    return _checked_text(key, value)
+
+
+def _checked_text(key: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ArgumentError(f"{key} must be some text in quotes, not {value!r:.60}.")
+    if re.search(r"[\x00-\x1f]", value.strip()):  # TOML reads "models\tiny" as holding a tab
+        raise ArgumentError(f"{key} {value!r:.80} holds a control character. {BACKSLASHES}")
+    return value.strip()

@@ -1,0 +1,121 @@
+"""What a job file may ask for once files are made: checking them, scoring them, and a card."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from q7x2.calibration.text import text_chunks
+from q7x2.conversion.adapters import open_merged
+from q7x2.conversion.batch import ledger
+from q7x2.conversion.batch.card import Entry, card_text
+from q7x2.conversion.batch.jobs import Job
+from q7x2.conversion.batch.ledger import Record
+from q7x2.deferred import deferred
+from q7x2.errors import SourceError
+from q7x2.inference.evaluation import evaluate_streamed
+from q7x2.inference.layered import open_streamed
+from q7x2.io.atomic import atomic_write
+from q7x2.io.checkpoint import load_tokenizer
+from q7x2.io.locating import open_container
+from q7x2.io.paths import reading
+from q7x2.io.resume import digest, fingerprint
+from q7x2.reports.checks import faults_of
+from q7x2.reports.describe import report_of_container
+
+plotting = deferred("q7x2.batch.plotting")  # it needs matplotlib
+
+
+def check_can_release(jobs: Sequence[Job], *, overwrite: bool) -> None:
+    """Raise now for what would otherwise fail only after all the conversions."""
+    for release in dict.fromkeys(job.release for job in jobs):
+        for path in release.texts:
+            with reading(path):
+                path.stat()
+        if release.plot is not None:
+            _ = plotting.draw
+        if release.card is not None and not overwrite:
+            names = [path.name for path in (release.card, release.plot) if path]
+            ledger.check_way(release.card, ledger.read_record(release.card), names)
+
+
+def checked(job: Job, record: Record) -> Record:
+    """The record with the check's result. Raises if the job's files fail it. They stay."""
+    if "check" not in record:
+        # A shard stands for its whole model, and any mmproj is the last file.
+        files = [job.path.with_name(record["files"][0]["name"]), *filter(None, [job.mmproj])]
+        # New metadata leaves the values as they were, so those need to pass only once.
+        read = not record.get("values_passed")
+        failures = [failure for file in files for failure in _failures(file, read_values=read)]
+        record = ledger.amend_record(
+            job.path, check=failures, values_passed=not (read and failures)
+        )
+    if record["check"]:
+        raise SourceError(
+            f"The file is written, but fails its check. {' '.join(record['check'][:3])}"
+        )
+    return record
+
+
+def _failures(file: Path, *, read_values: bool) -> list[str]:
+    with open_container(file) as container:
+        report = report_of_container(container, check=read_values, progress=True)
+        return report.check.failures if report.check else faults_of(container, report)
+
+
+def is_scored(job: Job, record: Record) -> bool:
+    return not job.release.texts or record.get("evaluation_of") == _evaluation_inputs(job)
+
+
+def score(jobs: Sequence[Job]) -> None:
+    """Measure finished jobs of one model against it, which runs once, and record the figures."""
+    release, first = jobs[0].release, jobs[0]
+    with ExitStack() as stack:
+        source = stack.enter_context(open_merged(*first.model))
+        tokenizer = load_tokenizer(Path(source.origin))
+        chunks = text_chunks(
+            tokenizer,
+            release.texts,
+            release.ctx,
+            release.chunks,
+            parse_special=release.parse_special,
+        )
+        names = [ledger.read_record(job.path)["files"][0]["name"] for job in jobs]
+        files = [job.path.with_name(name) for job, name in zip(jobs, names, strict=True)]
+        opened = partial(open_streamed, scratch=first.path.parent)
+        reference = stack.enter_context(opened(source))
+        models = [stack.enter_context(opened(file)) for file in files]
+        results = evaluate_streamed(models, chunks, reference, progress=True)
+    for job, result in zip(jobs, results, strict=True):
+        ledger.amend_record(
+            job.path, evaluation=asdict(result), evaluation_of=_evaluation_inputs(job)
+        )
+
+
+def write_card(records: Mapping[Path, Record], jobs: Sequence[Job], *, overwrite: bool) -> None:
+    """Write the card of one model's finished jobs. One that someone has edited is not replaced."""
+    card, plot = jobs[0].release.card, jobs[0].release.plot
+    assert card is not None
+    entries = [Entry.of(job, records[job.path]) for job in jobs]
+    text = card_text(entries, plot)
+
+    def make(draft: Path) -> Record:
+        with atomic_write(draft, overwrite=True) as stream:
+            stream.write(text.encode())
+        if plot is None:
+            return {"files": [draft]}
+        with atomic_write(draft.with_name(plot.name), overwrite=True) as stream:
+            plotting.draw(entries, stream)
+        return {"files": [draft, draft.with_name(plot.name)]}
+
+    names = [path.name for path in (card, plot) if path]
+    ledger.produce(card, text, make, overwrite=overwrite, companions=names)
+
+
+def _evaluation_inputs(job: Job) -> str:
+    """All that a score depends on besides the tensors. A name or a template is not among it."""
+    release, overrides = job.release, job.options.get("override_kv", {})
+    settings = [pair for pair in overrides.items() if not pair[0].startswith(("general", "token"))]
+    cutting = [release.chunks, release.ctx, release.parse_special]
+    return fingerprint([*map(digest, release.texts), *cutting, sorted(settings)])

@@ -1,0 +1,351 @@
+"""Running the jobs of a job file, and writing the manifest, which lists each job's state.
+
+Writing a conversion's files again with other metadata, and with the tensors that they have.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import q7x2
+from q7x2.calibration.collection import collect_streamed
+from q7x2.calibration.imatrix_job import Snapshots
+from q7x2.calibration.text import text_chunks
+from q7x2.conversion import convert as driver
+from q7x2.conversion.adapters import open_merged
+from q7x2.conversion.batch import ledger
+from q7x2.conversion.batch import release as releasing
+from q7x2.conversion.batch.conflicts import check_inputs_are_kept
+from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, Inputs, gather
+from q7x2.conversion.batch.jobs import ImatrixJob, Job
+from q7x2.conversion.batch.ledger import Record
+from q7x2.conversion.batch.plans import forecast_of, has_tensors, options_of
+from q7x2.conversion.contents import in_newer_layout
+from q7x2.conversion.estimate import check_room
+from q7x2.conversion.inputs import open_inputs
+from q7x2.conversion.mmproj import mmproj_keys
+from q7x2.conversion.options import Options, byte_budget
+from q7x2.conversion.overrides import overridden
+from q7x2.conversion.plan import MAKING_KEYS, Plan
+from q7x2.conversion.write import plan_files, write_files
+from q7x2.errors import Error, OutputError, SourceError, warn
+from q7x2.inference.layered import open_streamed
+from q7x2.io.atomic import atomic_write
+from q7x2.io.checkpoint import Checkpoint, open_checkpoint
+from q7x2.io.gguf.split import Shard
+from q7x2.io.locating import needs_download
+from q7x2.io.paths import StrPath
+from q7x2.io.resume import CannotResumeError, fingerprint
+from q7x2.io.text import json_bytes, read_json
+
+MANIFEST_VERSION = 1
+# What the manifest copies from a job's record.
+_FACTS = ("size", "bits_per_weight", "formats", "fallbacks", "seconds", "q7x2_version", "error")
+_OF_THE_FILES = ("check", "replacing")  # what a record loses when its files get new metadata
+
+
+class Outcome(NamedTuple):
+    """How a job ended. `status` is `done`, `skipped` or `failed`."""
+
+    job: Job
+    status: str
+    record: Record
+
+
+class Batch:
+    """Runs jobs one by one. Any number of processes may do so on the same job file."""
+
+    def __init__(self, jobs: Sequence[Job], job_file: Path, *, overwrite: bool = False) -> None:
+        self.jobs, self._overwrite = jobs, overwrite
+        self.manifest = job_file.absolute().with_name(job_file.stem + MANIFEST_SUFFIX)
+        self._failed_imatrices: dict[ImatrixJob, Error] = {}
+        check_inputs_are_kept(jobs)
+        releasing.check_can_release(jobs, overwrite=overwrite)
+
+    def shard(self, number: int, count: int) -> Sequence[Job]:
+        """Part `number` of the jobs, when they are cut into `count` parts.
+
+        A part holds consecutive jobs, so that few parts need the same model. Part 0 is part
+        `count`, so that job arrays can count from 0 or from 1.
+        """
+        index, total = (number - 1) % count, len(self.jobs)
+        return self.jobs[total * index // count : total * (index + 1) // count]
+
+    def run(self, job: Job, on_start: Callable[[bool], object] = lambda _: None) -> Outcome:
+        """Run a job unless it is done already.
+
+        `on_start` is called only if there is work to do, and is told if that is only new metadata.
+        No failure is raised, not even an unforeseen one, because other jobs may still succeed.
+        """
+        try:
+            record, is_new = self._convert(job, on_start)
+            if job.release.check:
+                record = releasing.checked(job, record)
+        except Exception as error:
+            cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            failure = {"settings": _job_fingerprint(job), "error": cause}
+            self._note_failure(job, failure)
+            return Outcome(job, "failed", failure)
+        if "failure" in record:  # an earlier attempt failed, but its cause is gone
+            self._note_failure(job, None)
+        return Outcome(job, "done" if is_new else "skipped", record)
+
+    def release(self, jobs: Sequence[Job]) -> Iterator[str]:
+        """Score those of `jobs` that are complete, and write the cards that they complete.
+
+        Yields a message for each model whose scores or card could not be made.
+        """
+        for key in dict.fromkeys((job.model, job.release) for job in jobs):
+            members = [job for job in self.jobs if (job.model, job.release) == key]
+            try:
+                self._release(members, jobs)
+            except Error as error:
+                yield f"{key[1].name}: {error}"
+
+    def _release(self, members: Sequence[Job], own: Sequence[Job]) -> None:
+        def complete() -> dict[Path, Record]:
+            states = {job.path: self._state(job) for job in members}
+            return {
+                path: record for path, (status, record) in states.items() if status == "complete"
+            }
+
+        card = members[0].release.card
+        if not (card or members[0].release.texts):
+            return
+        records = complete()
+        finished = [job for job in members if job in own and job.path in records]
+        if unscored := [job for job in finished if not releasing.is_scored(job, records[job.path])]:
+            releasing.score(unscored)
+        if card is None:
+            return
+        records = complete()  # another shard may have added to them meanwhile
+        if all(
+            job.path in records and releasing.is_scored(job, records[job.path]) for job in members
+        ):
+            releasing.write_card(records, members, overwrite=self._overwrite)
+        else:
+            warn(f"{card} is written once all its jobs are complete.")
+
+    def evaluation(self, job: Job) -> Record | None:
+        """The scores of a complete job, if it asks for any and they are up to date."""
+        record = self._state(job)[1] if job.release.texts else {}
+        return (
+            record["evaluation"]
+            if "evaluation" in record and releasing.is_scored(job, record)
+            else None
+        )
+
+    def write_manifest(self) -> None:
+        """Write the state of every job, whichever process ran it."""
+        with ledger.locked(self.manifest):
+            entries = [self._manifest_entry(job) for job in self.jobs]
+            content = {"format_version": MANIFEST_VERSION, "jobs": entries}
+            may_replace = self._overwrite or _is_manifest(self.manifest)
+            with atomic_write(self.manifest, overwrite=may_replace) as stream:
+                stream.write(json_bytes(content))
+
+    def _convert(self, job: Job, on_start: Callable[[bool], object]) -> tuple[Record, bool]:
+        if any(map(needs_download, job.model)):
+            forecast_of(job)
+        inputs = gather(job)
+        assert inputs is not None
+        for model_and_text, everything in inputs.former:
+            ledger.rename_inputs(job.path, everything, inputs.everything)
+            if isinstance(job.imatrix, ImatrixJob):
+                ledger.rename_inputs(job.imatrix.path, model_and_text, inputs.model_and_text)
+
+        def make(path: Path) -> Record:
+            old = ledger.read_record(job.path)
+            on_start(keeps_tensors := has_tensors(job, old, inputs))
+            facts = _relabel(job, path, old) if keeps_tensors else self._make(job, path, inputs)
+            return facts | {"tensors": inputs.of_tensors}
+
+        companions = [job.mmproj.name] if job.mmproj else []
+        record, is_new = ledger.produce(
+            job.path, inputs.everything, make, overwrite=self._overwrite, companions=companions
+        )
+        facts = {
+            "settings": _job_fingerprint(job),
+            "sources": inputs.sources,
+            "tensors": inputs.of_tensors,
+        }
+        if not facts.items() <= record.items():
+            record = ledger.amend_record(job.path, **facts)
+        return record, is_new
+
+    def _make(self, job: Job, path: Path, inputs: Inputs) -> Record:
+        imatrix = job.imatrix
+        if isinstance(imatrix, ImatrixJob):
+            forecast_of(job)  # so that a job which must fail collects nothing first
+            imatrix = self._collect_imatrix(job.model, imatrix, inputs.model_and_text)
+        start = time.monotonic()
+        facts: Record = driver.run(job.source, options_of(job, path, imatrix)).to_dict()
+        if tower := facts.pop("mmproj", None):
+            facts["files"] += tower["files"]
+        seconds = round(time.monotonic() - start, 1)
+        return facts | {"seconds": seconds, "q7x2_version": q7x2.__version__}
+
+    def _collect_imatrix(
+        self, model: tuple[str, str | None], job: ImatrixJob, inputs: object
+    ) -> Path:
+        """Make the imatrix once for all the jobs that share it. If that fails, they all fail."""
+
+        def make(path: Path) -> Record:
+            snapshots = Snapshots(path, fingerprint(inputs), resume=True, overwrite=True)
+            with open_merged(*model) as source:
+                _collect(source, job, snapshots)
+            return {"files": [path]}
+
+        if job in self._failed_imatrices:
+            raise self._failed_imatrices[job]
+        try:
+            ledger.produce(job.path, inputs, make, overwrite=self._overwrite)
+        except Error as error:
+            # Keep a copy, because the error's traceback would keep the model in memory.
+            self._failed_imatrices[job] = type(error)(str(error))
+            raise
+        return job.path
+
+    def _note_failure(self, job: Job, failure: Record | None) -> None:
+        with suppress(OutputError):  # the job may have failed because this folder is unwritable
+            ledger.amend_record(job.path, failure=failure)
+
+    def _state(self, job: Job) -> tuple[str, Record]:
+        """A job's status in the manifest, and what is recorded of it."""
+        record, settings = ledger.read_record(job.path), _job_fingerprint(job)
+        if (record.get("failure") or {}).get("settings") == settings:
+            return "failed", record["failure"]
+        if record.get("settings") == settings and ledger.is_intact(job.path, record):
+            return "complete", record
+        return "pending", {}
+
+    def _manifest_entry(self, job: Job) -> Record:
+        status, record = self._state(job)
+        facts = {key: record[key] for key in _FACTS if key in record}
+        if job.release.check and "check" in record:
+            facts["checked"] = True
+        if scores := self.evaluation(job):
+            facts["evaluation"] = scores
+        files = [
+            {
+                "path": self._relative(job.path.parent / file["name"]),
+                "size": file["size"],
+                "sha256": file["sha256"],
+            }
+            for file in record.get("files", ())
+        ]
+        imatrix = job.imatrix.path if isinstance(job.imatrix, ImatrixJob) else job.imatrix
+        return {
+            "name": job.name,
+            "status": status,
+            "source": job.source if "://" in job.source else self._relative(job.source),
+            "quant": job.quant,
+            "imatrix": imatrix and self._relative(imatrix),
+            "options": job.options,
+            "files": files,
+        } | facts
+
+    def _relative(self, path: Path | str) -> str:
+        with suppress(ValueError):  # Windows has no relative path to another drive
+            path = os.path.relpath(path, self.manifest.parent.resolve())
+        return Path(path).as_posix()
+
+
+def _relabel(job: Job, path: Path, old: Record) -> Record:
+    """Write the tensors of the job's files to `path`, with new metadata."""
+    start, files = time.monotonic(), [job.path.with_name(entry["name"]) for entry in old["files"]]
+    shards = relabel(job.source, options_of(job, path, None), files)
+    return {key: value for key, value in old.items() if key not in _OF_THE_FILES} | {
+        "files": [shard.path for shard in shards],
+        "size": sum(shard.size for shard in (shards[:-1] if job.mmproj else shards)),
+        "seconds": round(time.monotonic() - start, 1),
+    }
+
+
+def _collect(source: Checkpoint, job: ImatrixJob, snapshots: Snapshots) -> None:
+    """Collect an imatrix, and continue a stopped run if that had the same weights and text."""
+    earlier = None
+    if saved := snapshots.latest():
+        try:
+            earlier = snapshots.load(saved)
+            message = f"Resuming from {saved}, after {earlier.chunk_count} chunks."
+        except CannotResumeError:
+            message = f"{saved} is from other inputs, so this run starts anew."
+        warn(message)
+    tokenizer, parse_special = (
+        q7x2.load_tokenizer(Path(source.origin)),
+        "parse_special" in job.flags,
+    )
+    chunks = text_chunks(tokenizer, job.text, job.ctx, job.chunks, parse_special=parse_special)
+    with open_streamed(source, scratch=job.path.parent) as model:
+        imatrix = collect_streamed(
+            model,
+            chunks,
+            snapshots.round_size,
+            datasets=[path.name for path in job.text],
+            process_output="process_output" in job.flags,
+            resume=earlier,
+            after_round=snapshots.update,
+            progress=True,
+        )
+    snapshots.finish(imatrix)
+
+
+def _is_manifest(path: Path) -> bool:
+    try:
+        return {"format_version", "jobs"} <= read_json(path).keys()
+    except SourceError:
+        return False
+
+
+def _job_fingerprint(job: Job) -> str:
+    """Tells whether a record is about this job, without opening the job's model."""
+    fields = asdict(job)
+    del fields["release"]  # it changes no file, and earlier releases' records are without it
+    if isinstance(job.imatrix, ImatrixJob) and not job.imatrix.flags:
+        del fields["imatrix"]["flags"]
+    return fingerprint(fields, sort_keys=True)
+
+
+def relabel(source: StrPath, options: Options, files: Sequence[Path]) -> list[Shard]:
+    """Write what `convert` would, given that `files` have the right tensors. Nothing is quantized.
+
+    `files` are those of an earlier conversion, with any mmproj last. The result lists the new ones.
+    """
+    with ExitStack() as stack:
+        opened = stack.enter_context(open_inputs(source, options, None, download=True))
+        old = stack.enter_context(open_checkpoint(files[0]))
+        metadata = in_newer_layout(opened.contents, opened.checkpoint, old.tensors).metadata
+        old_keys = old.container.typed_metadata
+        kept = {k: x for k, x in metadata.items() if k in old_keys or not k.startswith(MAKING_KEYS)}
+        made = {key: value for key, value in old_keys.items() if key.startswith(MAKING_KEYS)}
+        plan = Plan(options, overridden(kept | made, options.edits), old.tensors, {})
+        shards, tensors = plan.shards(), dict(old.tensors)
+        _warn_if_over_size(plan, sum(shard.size for shard in shards))
+        if opened.tower is not None and options.mmproj is not None:
+            tower = stack.enter_context(open_checkpoint(files[-1])).tensors
+            keys = mmproj_keys(opened.tower, plan.metadata, options.formats.recipe)
+            shards += plan_files(options.mmproj, keys, tower)
+            tensors |= tower
+        check_room((shard.path, shard.size) for shard in shards)
+        inputs = [*opened.inputs, *files]
+        write_files(
+            shards, tensors, overwrite=options.overwrite, inputs=inputs, progress=options.progress
+        )
+        return shards
+
+
+def _warn_if_over_size(plan: Plan, size: int) -> None:
+    if (wanted := plan.options.formats.size) is None:
+        return
+    weights = sum(math.prod(tensor.shape) for tensor in plan.tensors.values())
+    if (excess := size - byte_budget(wanted, weights)) > 0:
+        warn(
+            f"With its new metadata, {Path(plan.options.path).name} is {excess:,} bytes over "
+            f"{wanted}. Delete it to have its formats chosen again."
+        )

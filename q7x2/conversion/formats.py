@@ -1,0 +1,205 @@
+"""Choosing each tensor's format: by a recipe, by a saved plan, or to meet a size.
+
+Choosing a format for each tensor within a budget: a multiple-choice knapsack.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from q7x2.conversion import repack
+from q7x2.conversion.calibrate import Calibration
+from q7x2.conversion.contents import Contents
+from q7x2.conversion.grids import GRID_FORMAT
+from q7x2.conversion.importance import DRAFT_FORMAT
+from q7x2.conversion.options import FormatRequest, Options, byte_budget
+from q7x2.conversion.plan import storable_formats
+from q7x2.conversion.plan_file import checked_format, matrices, read_plan
+from q7x2.conversion.write import exact_size
+from q7x2.errors import ArgumentError, warn
+from q7x2.io.gguf.layout import alignment_of, padded
+from q7x2.io.names import in_draft_layers
+from q7x2.io.tensor import Tensor
+from q7x2.models.recipes import Choice, choose_formats, fallback, name_pattern, needs_imatrix
+from q7x2.quants.formats.table import byte_count
+
+
+def choose(
+    tensors: Mapping[str, Tensor],
+    contents: Contents,
+    metadata: Mapping[str, Any],
+    options: Options,
+    calibration: Calibration | None,
+    on_grid: Collection[str],
+) -> dict[str, Choice]:
+    """The choice for every tensor, in writing order. `metadata` is that of the new file.
+
+    Without `calibration`, the formats for a size are a guess. The tensors `on_grid` lose
+    nothing in Q4_0, so neither its recipe nor a size gives them more bits.
+    """
+    request = options.formats
+    for pattern, _ in request.tensor_types:
+        if not any(map(name_pattern(pattern).search, matrices(tensors))):
+            warn(
+                f"The tensor pattern {pattern!r} matches no matrix that can be quantized, so it "
+                "has no effect. A dry run lists the tensors' names."
+            )
+    if (recipe := request.recipe) is not None:
+        choices = choose_formats(
+            tensors,
+            contents.settings,
+            recipe,
+            has_imatrix=options.imatrix is not None or options.is_calibrated,
+            pure=request.pure,
+            tensor_types=request.tensor_types,
+            output_type=request.output_type,
+            embedding_type=request.embedding_type,
+        )
+        has_pins = request.tensor_types or request.output_type or request.embedding_type
+        if recipe.base == GRID_FORMAT and not has_pins:
+            kept = Choice(GRID_FORMAT, GRID_FORMAT, needs_imatrix=False, quantizable=True)
+            choices |= dict.fromkeys(on_grid, kept)
+        if contents.is_folder and not has_pins:
+            return repack.keeping_repacked(tensors, choices, recipe.base)
+        return choices
+
+    choices = choose_formats(tensors, contents.settings, "COPY")
+    if request.plan is not None:
+        formats = read_plan(request.plan, tensors) | _pinned_formats(tensors, request)
+    else:
+        unchanged = storable_formats(tensors, choices)
+        formats = _formats_for_size(tensors, metadata, unchanged, options, calibration, on_grid)
+    for name, format in formats.items():
+        is_needed = format != tensors[name].format and needs_imatrix(name, format)
+        choices[name] = Choice(format, format, needs_imatrix=is_needed, quantizable=True)
+    return choices
+
+
+def _pinned_formats(tensors: Mapping[str, Tensor], request: FormatRequest) -> dict[str, str]:
+    """The formats that the user fixed by name, which override a plan or a size."""
+    head = r"^output\." if "output.weight" in tensors else r"^token_embd\."
+    pins = [
+        (r"token_embd\.weight$", request.embedding_type),
+        (head, request.output_type),
+        *request.tensor_types,
+    ]
+    formats = {}
+    for pattern, format in reversed(pins):  # so that the first match wins
+        if format:
+            for name in filter(name_pattern(pattern).search, matrices(tensors)):
+                formats[name] = checked_format(name, tensors[name], format)
+    return formats
+
+
+def _formats_for_size(
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, Any],
+    unchanged: dict[str, str],
+    options: Options,
+    calibration: Calibration | None,
+    on_grid: Collection[str],
+) -> dict[str, str]:
+    """The matrices' formats with the least predicted KL divergence within the requested size.
+
+    `unchanged` gives the formats of the other tensors, which count toward the size too.
+    """
+    allowed = {name: candidates(tensors[name].shape[-1]) for name in matrices(tensors)}
+    for name in on_grid:
+        row_bytes = partial(byte_count, name, shape=tensors[name].shape[-1:])
+        smaller = [each for each in allowed[name] if row_bytes(each) < row_bytes(GRID_FORMAT)]
+        allowed[name] = (*smaller, GRID_FORMAT)
+    for name in in_draft_layers(allowed):  # they never run, so fewer bits would seem to be free
+        allowed[name] = (fallback(DRAFT_FORMAT, tensors[name].shape[-1]),)
+    for name, format in _pinned_formats(tensors, options.formats).items():
+        allowed[name] = (format,)
+    smallest = {name: formats[0] for name, formats in allowed.items()}
+    for name, format in smallest.items():
+        tensors[name].check_requantizing(format, name, options.allow_requantize)
+
+    assert options.formats.size is not None
+    weights = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    budget = byte_budget(options.formats.size, weights)
+    least = exact_size(metadata, tensors, unchanged | smallest)
+    if budget < least:
+        raise ArgumentError(
+            f"No file of this model fits {budget} bytes. The smallest possible size is "
+            f"{least} bytes ({least / 1e6:,.1f} MB, {8 * least / weights:.2f} bits per weight)."
+        )
+
+    costs = calibration.costs(allowed) if calibration else _guessed_costs(tensors, allowed)
+    costs |= {(name, GRID_FORMAT): 0.0 for name in on_grid if GRID_FORMAT in allowed[name]}
+    alignment = alignment_of(metadata)
+    prices: dict[str, dict[str, Price]] = {name: {} for name in allowed}
+    for (name, format), cost in costs.items():
+        size = padded(byte_count(name, format, tensors[name].shape), alignment)
+        prices[name][format] = Price(size, cost)
+    return allocate(prices, spare=budget - least)
+
+
+def _guessed_costs(
+    tensors: Mapping[str, Tensor], allowed: Mapping[str, Sequence[str]]
+) -> dict[tuple[str, str], float]:
+    """As if all weights mattered alike: each further bit quarters a weight's squared error."""
+    costs = {}
+    for name, formats in allowed.items():
+        weights = max(math.prod(shape := tensors[name].shape), 1)
+        for format in formats:
+            costs[name, format] = weights * 4 ** (-8 * byte_count(name, format, shape) / weights)
+    return costs
+
+
+# The budget is counted in at most this many steps, which bounds the time and memory. Sizes are
+# rounded up to whole steps, so on average each tensor wastes half a step.
+BUDGET_STEPS = 1 << 16
+
+# The format with the least error at each size, smallest first: those with blocks of 256 weights,
+# and for rows that do not fit them, those with blocks of 32.
+_BLOCKS_OF_256 = "IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S IQ4_XS Q4_K Q5_K Q6_K"
+_BLOCKS_OF_32 = "IQ4_NL Q4_1 Q5_0 Q5_1"
+
+
+class Price(NamedTuple):
+    """What a tensor takes in one format: its `size` in bytes, and its `cost` in quality."""
+
+    size: int
+    cost: float
+
+
+def candidates(columns: int) -> tuple[str, ...]:
+    """The formats worth trying for rows of this length, smallest first."""
+    if columns % 32:
+        return ("F16",)
+    formats = _BLOCKS_OF_32 if columns % 256 else _BLOCKS_OF_256
+    return (*formats.split(), "Q8_0")
+
+
+def allocate(prices: Mapping[str, Mapping[str, Price]], spare: int) -> dict[str, str]:
+    """A format for each tensor, with the least total cost.
+
+    Args:
+        prices: By the tensor's name, then by format.
+        spare: How many bytes the result may take beyond each tensor's smallest format.
+    """
+    unit = max(1, -(-spare // BUDGET_STEPS))  # bytes in a step
+    # Dynamic programming: `best[room]` is the least cost of the tensors so far in `room` steps.
+    best = np.zeros(spare // unit + 1)
+    steps, winners = {}, {}
+    for name, by_format in prices.items():
+        least = min(price.size for price in by_format.values())
+        steps[name] = [-(-(price.size - least) // unit) for price in by_format.values()]
+        costs = np.full((len(by_format), len(best)), np.inf)
+        for row, taken, price in zip(costs, steps[name], by_format.values(), strict=True):
+            row[taken:] = best[: max(len(best) - taken, 0)] + price.cost
+        best = costs.min(0)
+        winners[name] = costs.argmin(0).astype(np.uint8)
+
+    # Walk back from the full budget, to find the formats that gave its cost.
+    room, chosen = len(best) - 1, {}
+    for name in reversed(list(prices)):
+        winner = winners[name][room]
+        chosen[name] = list(prices[name])[winner]
+        room -= steps[name][winner]
+    return {name: chosen[name] for name in prices}

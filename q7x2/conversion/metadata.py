@@ -1,0 +1,138 @@
+"""The `general.*` keys of a Hugging Face folder: its name, origin and sampling defaults.
+
+The keys that say where a model comes from: its licence, base models and commit.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import yaml
+
+from q7x2.errors import SourceError, warn
+from q7x2.io.hub import CARD, HubId, origin_of
+from q7x2.io.tensor import Tensor
+from q7x2.io.text import read_json, read_text
+
+# Fields of generation_config.json, and their GGUF keys and types.
+_SAMPLING = {
+    "temperature": ("temp", np.float32),
+    "top_k": ("top_k", np.int32),
+    "top_p": ("top_p", np.float32),
+    "min_p": ("min_p", np.float32),
+    "repetition_penalty": ("penalty_repeat", np.float32),
+    # llama.cpp's own samplers, which its converter reads from the same file.
+    "penalty_repeat": ("penalty_repeat", np.float32),
+    "penalty_last_n": ("penalty_last_n", np.int32),
+    "xtc_probability": ("xtc_probability", np.float32),
+    "xtc_threshold": ("xtc_threshold", np.float32),
+    "mirostat": ("mirostat", np.int32),
+    "mirostat_tau": ("mirostat_tau", np.float32),
+    "mirostat_eta": ("mirostat_eta", np.float32),
+}
+# Fields that change what transformers generates and have no GGUF key, with their neutral values.
+_WITHOUT_KEY = {
+    **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "top_h"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("typical_p", "num_beams", "guidance_scale"), 1),
+}
+
+
+def general_keys(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    keys = {"type": "model", "name": name_of(folder), "size_label": _size_label(tensors)}
+    keys |= _sampling_keys(folder / "generation_config.json")
+    return {f"general.{key}": value for key, value in keys.items()} | origin_keys(folder)
+
+
+def _size_label(tensors: Mapping[str, Tensor]) -> str:
+    """`135M`, or `8x7B` for experts, by GGUF's naming convention."""
+    total = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    stacks = [tensor.shape for name, tensor in tensors.items() if name.endswith("_exps.weight")]
+    experts = stacks[0][0] if stacks else 0
+    in_experts = sum(math.prod(shape) for shape in stacks)
+    return gguf.size_label(total, total - in_experts, in_experts // (experts or 1), experts)
+
+
+def _sampling_keys(path: Path) -> dict[str, Any]:
+    config = read_json(path) if path.is_file() else {}
+    if lost := [f for f, usual in _WITHOUT_KEY.items() if config.get(f) not in (None, [], usual)]:
+        warn(f"GGUF has no key for {', '.join(lost)} in {path}.")
+    keys: dict[str, Any] = {
+        f"sampling.{key}": kind(config[field])
+        for field, (key, kind) in _SAMPLING.items()
+        if type(config.get(field)) in (int, float) and -1 <= config[field] < 2**31
+    }
+    if isinstance(order := config.get("sequence"), str):
+        keys["sampling.sequence"] = order
+    return keys
+
+
+HUB = "https://huggingface.co/"
+BASE_MODEL_KEYS = "general.base_model."  # a prefix
+COMMIT_KEY = "q7x2.source.commit"
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
+# Fields of the model card, and their GGUF keys.
+_CARD_TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+_CARD_LISTS = {"tags": "tags", "language": "languages"}
+# `hf download --local-dir` notes each file's commit on the first line of a file like this.
+_DOWNLOAD_NOTE = ".cache/huggingface/download/{}.metadata"
+
+
+def origin_keys(folder: Path, config: str = "config.json") -> dict[str, Any]:
+    """What the folder's model card says, and the repository and commit that it was fetched from.
+
+    A model from the Hub whose card names no base model is its own.
+    """
+    card, source = _front_matter(folder / CARD), origin_of(folder)
+    texts = {key: ",".join(_texts(card, field)) for field, key in _CARD_TEXTS.items()}
+    lists = {key: _texts(card, field) for field, key in _CARD_LISTS.items()}
+    keys: dict[str, Any] = {f"general.{key}": x for key, x in (texts | lists).items() if x}
+    # A card that a trainer wrote may have a local path here, which must not be published.
+    bases = [hub_id.repo for hub_id in map(HubId.parse, _texts(card, "base_model")) if hub_id]
+    keys |= base_model_keys(bases or ([source.repo] if source else []))
+    if source is not None:
+        keys["general.source.repo_url"] = HUB + source.repo
+        keys["general.source.url"] = f"{HUB}{source.repo}/tree/{source.revision}"
+        keys[COMMIT_KEY] = source.revision
+    elif (note := folder / _DOWNLOAD_NOTE.format(config)).is_file():
+        keys[COMMIT_KEY] = read_text(note).partition("\n")[0]
+    return keys
+
+
+def base_model_keys(repos: Sequence[str]) -> dict[str, Any]:
+    keys: dict[str, Any] = {"count": len(repos)} if repos else {}
+    for number, repo in enumerate(repos):
+        owner, _, name = repo.partition("/")
+        fields = {"name": name, "organization": owner, "repo_url": HUB + repo}
+        keys |= {f"{number}.{field}": value for field, value in fields.items()}
+    return {BASE_MODEL_KEYS + key: value for key, value in keys.items()}
+
+
+def name_of(path: Path) -> str:
+    """What a model or an adapter is called. In the Hub's cache, a folder has its commit's name."""
+    source = origin_of(path)
+    return source.repo.partition("/")[2] if source else path.resolve().name
+
+
+def _front_matter(path: Path) -> Mapping[str, Any]:
+    """The YAML at the top of a model card."""
+    try:
+        match = _FRONT_MATTER.match(read_text(path)) if path.is_file() else None
+        # The base loader gives only strings, so the language `no` stays Norwegian.
+        card = yaml.load(match[1], yaml.BaseLoader) if match else None
+    except (SourceError, yaml.YAMLError, RecursionError):
+        warn(f"{path} is unreadable, so its licence and tags are left out.")
+        return {}
+    return card if isinstance(card, dict) else {}
+
+
+def _texts(card: Mapping[str, Any], field: str) -> list[str]:
+    values = card[field] if isinstance(card.get(field), list) else [card.get(field)]
+    return list(dict.fromkeys(value for value in values if value and isinstance(value, str)))

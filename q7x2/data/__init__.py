@@ -1,1 +1,0 @@
-"""Text for calibration and evaluation, as chunks of token ids."""

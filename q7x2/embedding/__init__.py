@@ -1,1 +1,0 @@
-"""Embedding and reranking texts."""

@@ -1,0 +1,208 @@
+"""Grouping texts of like length, so that little padding is computed and few shapes are compiled.
+
+From texts to an embedder's vectors, or to a reranker's scores.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, pairwise
+
+import jax
+import numpy as np
+from jax import Array
+
+from q7x2 import xla
+from q7x2.errors import ArgumentError, UnsupportedError, warn
+from q7x2.io.progress import progress_bar
+from q7x2.models.checks import check_model
+from q7x2.models.forward import run_model
+from q7x2.models.model import Model, is_on_cpu
+from q7x2.models.spec import Pooling
+from q7x2.models.taps import Request
+from q7x2.quants.products import checked_ids
+from q7x2.tokenizer import Tokenizer
+from q7x2.tokenizer.pairs import EncodedInput, encode_inputs
+
+LEAST_LENGTH = 8
+
+
+def batches_by_length(
+    lengths: Sequence[int], tokens: int, longest: int
+) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+    """The indices of each batch's texts, and the shape `[B, T]` to pad them to.
+
+    A batch has at most `tokens` tokens with its padding, or one text. `T` is at most `longest`.
+    The longest texts come first, and shorter ones fill up their last batch.
+    """
+    left = np.argsort(lengths, kind="stable")[::-1]
+    while len(left):
+        length = min(_rounded_up(max(lengths[left[0]], LEAST_LENGTH)), longest)
+        rows = min(max(tokens // length, 1), _rounded_up(len(left)))
+        yield left[:rows], (rows, length)
+        left = left[rows:]
+
+
+def _rounded_up(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: at most a third of it is padding."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power * 3 // 4 >= count else power
+
+
+# The tokens in a batch. A CPU is fastest while a batch's activations stay in its caches.
+CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16384
+
+
+def embed_texts(
+    model: Model, tokenizer: Tokenizer, texts: Iterable[str], *, progress: bool = False
+) -> np.ndarray:
+    """Compute a vector for each text, pooled and scaled as `model.spec.pooling` says.
+
+    A text that is too long for the model is cut, with a warning.
+
+    Args:
+        model: An encoder, or a decoder. One that names no pooling gives its last token's state.
+        tokenizer: The model's tokenizer.
+        texts: A list of strings. Put any instruction that the model expects before each.
+        progress: Show a progress bar on standard error.
+
+    Returns:
+        Float32 `[n, width]`, in the order of `texts`.
+
+    Example:
+        ```python
+        source = "sentence-transformers/all-MiniLM-L6-v2"
+        model, tokenizer = q7x2.load(source), q7x2.load_tokenizer(source)
+        cat, kitten = q7x2.embed_texts(model, tokenizer, ["A cat sleeps.", "A kitten naps."])
+        print(cat @ kitten)
+        ```
+    """
+    check_model(model)
+    pooling = model.spec.pooling or Pooling(mode="last")
+    if pooling.labels:
+        raise ArgumentError("This model is a reranker: it gives scores, not vectors. Use rerank.")
+    model = replace(model, spec=replace(model.spec, pooling=pooling))
+    return _results(model, tokenizer, _checked_texts("texts", texts), None, progress)
+
+
+def rerank(
+    model: Model,
+    tokenizer: Tokenizer,
+    query: str,
+    documents: Iterable[str],
+    *,
+    progress: bool = False,
+) -> np.ndarray:
+    """Score how well each document answers a query, with a cross-encoder.
+
+    If a pair is too long for the model, the longer of its texts is cut, with a warning.
+
+    Args:
+        model: An encoder with a classifier.
+        tokenizer: The model's tokenizer.
+        query: The question.
+        documents: A list of strings.
+        progress: Show a progress bar on standard error.
+
+    Returns:
+        Raw logits, float32 `[n]`, in the order of `documents`. Higher is better. A classifier with
+        several labels gives `[n, labels]`.
+
+    Example:
+        ```python
+        source = "cross-encoder/ms-marco-MiniLM-L6-v2"
+        model, tokenizer = q7x2.load(source), q7x2.load_tokenizer(source)
+        scores = q7x2.rerank(model, tokenizer, "Who wrote Emma?", ["Jane Austen did.", "Rain."])
+        ```
+    """
+    check_model(model)
+    if model.spec.pooling is None or not model.spec.pooling.labels:
+        raise ArgumentError(
+            "This model has no classifier, so it cannot rerank. Use a cross-encoder, or compare "
+            "the vectors of an embedder."
+        )
+    if not isinstance(query, str):
+        raise ArgumentError(f"The query must be a string, not {type(query).__name__}.")
+    seconds = _checked_texts("documents", documents)
+    scores = _results(model, tokenizer, [query] * len(seconds), seconds, progress)
+    return scores[:, 0] if scores.shape[1] == 1 else scores
+
+
+def _checked_texts(name: str, texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        raise ArgumentError(f"{name} must be a list of strings, not {type(texts).__name__}.")
+    listed = list(texts)
+    for index, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise ArgumentError(f"{name}[{index}] must be a string, not {type(text).__name__}.")
+    return listed
+
+
+def _results(
+    model: Model, tokenizer: Tokenizer, texts: list[str], seconds: list[str] | None, progress: bool
+) -> np.ndarray:
+    """The pooled output for each text or pair, `[n, width or labels]`."""
+    spec, pooling = model.spec, model.spec.pooling
+    assert pooling is not None
+    if pooling.unsupported:
+        raise UnsupportedError(
+            f"This model's pooling needs {pooling.unsupported}, which q7x2 lacks."
+        )
+    longest = min(pooling.max_length or spec.context_length, spec.context_length)
+    inputs = _encoded(tokenizer, pooling, texts, seconds, longest)
+    lengths = [len(each.ids) for each in inputs]
+    budget = CPU_TOKENS if is_on_cpu(model) else ACCELERATOR_TOKENS
+
+    started = (
+        (indices, _run(model, [inputs[i] for i in indices], shape))
+        for indices, shape in batches_by_length(lengths, budget, longest)
+    )
+    results = np.empty((len(texts), pooling.labels or spec.width), np.float32)
+    with progress_bar("Encoding", len(texts), "texts", progress) as bar:
+        # `pairwise` starts the next batch before this one is awaited, so the device never idles.
+        for batch, _ in pairwise(chain(started, [None])):
+            assert batch is not None
+            indices, outputs = batch
+            results[indices] = np.asarray(outputs)[: len(indices)]
+            bar.update(len(indices))
+    return results
+
+
+def _encoded(
+    tokenizer: Tokenizer, pooling: Pooling, texts: list[str], seconds: list[str] | None, most: int
+) -> list[EncodedInput]:
+    """The ids of each text or pair, with its special tokens, cut to `most` of them."""
+    if not isinstance(tokenizer, Tokenizer):
+        raise ArgumentError(f"Expected a q7x2.Tokenizer, not {type(tokenizer).__name__}.")
+    texts = [pooling.prompt + text for text in texts]
+    if pooling.lowercase:
+        texts, seconds = [text.lower() for text in texts], seconds and [s.lower() for s in seconds]
+    inputs = encode_inputs(tokenizer, texts, seconds, max_length=most)
+    if empty := [index for index, each in enumerate(inputs) if not each.ids]:
+        raise ArgumentError(
+            f"texts[{empty[0]}] has no tokens, and this model adds none of its own."
+        )
+    if cut := [index for index, each in enumerate(inputs) if each.is_truncated]:
+        warn(
+            f"Texts were cut to this model's limit of {most} tokens: {len(cut)} of {len(inputs)}, "
+            f"the first at index {cut[0]}."
+        )
+    return inputs
+
+
+def _run(model: Model, inputs: list[EncodedInput], shape: tuple[int, int]) -> Array:
+    """Pad a batch to `shape`, and start it on the device."""
+    ids, types = np.zeros((2, *shape), np.int32)
+    lengths = np.zeros(shape[0], np.int32)
+    for row, each in enumerate(inputs):
+        lengths[row] = count = len(each.ids)
+        ids[row, :count], types[row, :count] = each.ids, each.types
+    checked_ids(ids, model.spec.vocab_size, "Token id")
+    # A model that knows one type of token gives it to both texts of a pair.
+    has_types = model.spec.encoder is not None and model.spec.encoder.token_types > 1
+    return _pooled(model, ids, lengths, types if has_types else None)
+
+
+@jax.jit(compiler_options=xla.ENGINE_OPTIONS)
+def _pooled(model: Model, ids: Array, lengths: Array, types: Array | None) -> Array:
+    outputs, _, _ = run_model(model, ids, lengths, None, Request(), False, types=types, pooled=True)
+    return outputs[:, 0]

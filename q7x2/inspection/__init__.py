@@ -1,1 +1,0 @@
-"""What is inside a model or an importance matrix. JAX is imported only to read values."""

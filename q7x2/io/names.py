@@ -1,0 +1,33 @@
+"""How a layer's number is written in the names of tensors and taps: `blk.3.ffn_up.weight`."""
+
+import re
+from collections.abc import Collection
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+EXPERTS_SUFFIX = "_exps"
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)", re.DOTALL)
+
+
+def in_layer(layer: int | str, name: str = "") -> str:
+    """The full name of a layer's tensor or tap. Without `name`, the prefix `blk.N.`.
+
+    `layer` may also be a placeholder, such as the `*` of a pattern.
+    """
+    return f"blk.{layer}.{name}"
+
+
+def split_layer(name: str) -> tuple[int | None, str]:
+    """The inverse of `in_layer`. A name outside the layers gives `(None, name)`."""
+    match = _IN_LAYER.fullmatch(name)
+    return (int(match[1]), match[2]) if match else (None, name)
+
+
+def layer_of(name: str) -> int | None:
+    """The number of the layer that `name` belongs to, or None."""
+    return split_layer(name)[0]
+
+
+def in_draft_layers(names: Collection[str]) -> set[str]:
+    """Those of `names` that are in a draft layer, which is known by its tensors under `nextn.`."""
+    layers = {layer_of(name) for name in names if ".nextn." in name} - {None}
+    return {name for name in names if layer_of(name) in layers}

@@ -1,1 +1,0 @@
-"""Finding a model's files, on disk or on the Hugging Face Hub."""

@@ -1,0 +1,178 @@
+"""A tensor that is described now and read later.
+
+Only the methods that touch values load JAX, so that a report from headers starts at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Union
+
+import numpy as np
+
+from q7x2 import quants
+from q7x2.errors import ArgumentError, SourceError
+from q7x2.io.slices import Encoding, Sliceable
+from q7x2.io.stored import StoredTensor
+from q7x2.quants.formats.table import DTYPES
+
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
+
+    from q7x2.quants.array import QuantizedArray
+
+Values = Union[np.ndarray, "QuantizedArray"]
+FLOAT_FORMATS = ("F32", "F16", "BF16")
+
+
+class MisshapenError(SourceError):
+    """A tensor does not have the shape or type that its model calls for."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A weight whose format and shape are known, and whose values are read only when asked for.
+
+    Loading and converting both work on these. A transformation wraps `read` in a new `Tensor`, so
+    no more than one weight needs to be in memory at a time.
+
+    Attributes:
+        shape: Counts values, not packed bytes.
+        read: Gives a NumPy array for a plain type such as F16, and else a `QuantizedArray`.
+        sources: The names of the stored tensors that it is made from.
+        read_blocks: Gives its GGUF bytes directly, if that is cheaper than going through `read`.
+        has_gain: Each row has a multiplier of its own, which GGUF blocks cannot hold.
+        has_order: Its columns are stored in another order, which GGUF blocks cannot hold.
+    """
+
+    format: str
+    shape: tuple[int, ...]
+    read: Callable[[], Values]
+    sources: tuple[str, ...] = ()
+    read_blocks: Callable[[], np.ndarray] | None = None
+    has_gain: bool = False
+    has_order: bool = False
+
+    @classmethod
+    def stored(cls, tensor: StoredTensor) -> Tensor:
+        """Wrap a tensor that lies in a file."""
+        if tensor.is_blocked:
+            return cls.from_blocks(tensor.format, tensor.shape, tensor.read, (tensor.name,))
+        return cls(tensor.format, tensor.shape, tensor.read, (tensor.name,))
+
+    @classmethod
+    def held(cls, values: QuantizedArray | ArrayLike, name: str) -> Tensor:
+        """Wrap an array that is in memory. Any type but a 16-bit float becomes float32."""
+        if isinstance(values, quants.array.QuantizedArray):
+            return cls(
+                values.format,
+                values.shape,
+                lambda: values,
+                sources=(name,),
+                has_gain=quants.array.has_gain(values),
+                has_order=quants.array.has_order(values),
+            )
+        array, formats = np.asarray(values), quants.array.PLAIN_FORMATS
+        if array.dtype.name not in formats:
+            array = array.astype(np.float32)
+        return cls(formats[array.dtype.name], array.shape, lambda: array, (name,))
+
+    @classmethod
+    def from_blocks(
+        cls,
+        format: str,
+        shape: tuple[int, ...],
+        read_blocks: Callable[[], np.ndarray],
+        sources: tuple[str, ...] = (),
+    ) -> Tensor:
+        """Wrap a function that gives GGUF bytes, uint8 `[..., row bytes]`."""
+
+        def read() -> Values:
+            if format in DTYPES:
+                return read_blocks().view(DTYPES[format])
+            return quants.array.QuantizedArray.from_bytes(read_blocks(), format)
+
+        return cls(format, shape, read, sources, read_blocks)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format not in DTYPES
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether GGUF can hold it bit for bit."""
+        return self.format in quants.formats.GGUF_FORMATS and not (self.has_gain or self.has_order)
+
+    @property
+    def kind(self) -> tuple[str, bool, bool]:
+        """How it is stored. Only tensors of equal kind can be stacked."""
+        return self.format, self.has_gain, self.has_order
+
+    def reshaped(self, shape: tuple[int, ...]) -> Tensor:
+        """Check that the tensor has `shape`, and return it.
+
+        One that is not quantized may differ in axes of length one, which are added or removed.
+        """
+        if self.shape == shape:
+            return self
+        if self.is_quantized or [n for n in self.shape if n != 1] != [n for n in shape if n != 1]:
+            raise MisshapenError(
+                f"Tensor {self.sources[0]!r} has shape {self.shape} where {shape} is needed."
+            )
+        return replace(
+            self, shape=shape, read=lambda: self.floats().reshape(shape), read_blocks=None
+        )
+
+    def scaled(self, scale: Tensor) -> Tensor:
+        """The tensor in float32, with each matrix multiplied by its number in `scale`."""
+
+        def read() -> np.ndarray:
+            return self.floats() * scale.floats().reshape(*self.shape[:-2], 1, 1)
+
+        return Tensor("F32", self.shape, read, self.sources + scale.sources)
+
+    def check_requantizing(self, format: str, name: str, is_allowed: bool) -> None:
+        """Refuse to quantize a quantized tensor again as `format`, unless that `is_allowed`."""
+        is_kept = format == self.format and self.has_blocks
+        if self.is_quantized and not (is_kept or format in FLOAT_FORMATS or is_allowed):
+            raise ArgumentError(
+                f"Tensor {name!r} is {self.format} already, and making it {format} would add to "
+                "its error. Start from the float model, or pass --allow-requantize "
+                "(allow_requantize=True)."
+            )
+
+    def blocks(self) -> np.ndarray:
+        """Its GGUF bytes, uint8 `[..., row bytes]`."""
+        if self.read_blocks is not None:
+            return self.read_blocks()
+        values = self.read()
+        if isinstance(values, np.ndarray):
+            return np.ascontiguousarray(values).view(np.uint8)
+        return values.to_bytes()
+
+    def floats(self) -> np.ndarray:
+        """Its values as a NumPy array: a plain type as it is, and a quantized one in float32."""
+        if self.is_quantized and self.read_blocks is not None:
+            return quants.codec.decode_in_pieces(self.read_blocks(), self.format)
+        values = self.read()
+        if isinstance(values, quants.array.QuantizedArray):
+            return np.asarray(quants.array.dequantize(values))
+        return values
+
+    def packed(self) -> QuantizedArray:
+        """Its values as a `QuantizedArray`. Plain floats are wrapped in one, unchanged."""
+        if self.has_blocks:
+            return quants.array.QuantizedArray.from_bytes(self.blocks(), self.format)
+        values = self.read()
+        if isinstance(values, quants.array.QuantizedArray):
+            return values
+        return quants.array.from_dense(values)
+
+    def encoded(self, format: str, name: str, importance: np.ndarray | None = None) -> Tensor:
+        """The tensor in a GGUF format. It is quantized when read, unless it has that format."""
+        if format == self.format and self.has_blocks:
+            return self
+        encoding = Encoding(self, format, name, importance)
+        tensor = Tensor.from_blocks(format, self.shape, encoding.blocks, self.sources)
+        return replace(tensor, read=Sliceable(tensor.read, encoding.open_reader))

@@ -1,0 +1,230 @@
+"""Low-rank adapters: trained beside packed weights, and saved as llama.cpp's adapter files."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from q7x2.arguments import checked_count, checked_number
+from q7x2.errors import ArgumentError, naming_place
+from q7x2.exporting import exportable
+from q7x2.io.atomic import atomic_write
+from q7x2.io.names import EMBEDDING, in_layer, layer_of, split_layer
+from q7x2.io.paths import StrPath
+from q7x2.lora.gguf_file import check_adapter_mark, write_adapter
+from q7x2.lora.reading import read_factors
+from q7x2.models.checks import check_model
+from q7x2.models.expected import expected_tensors
+from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors
+from q7x2.models.weights.banks import Stack, static
+from q7x2.quants.array import QuantizedArray
+from q7x2.quants.quantizers import quantize
+
+Factors = tuple[Array, Array]
+
+
+@exportable
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Lora:
+    """A low-rank adapter, as a pytree. It adds `alpha / rank * b @ a` to chosen matrices.
+
+    The matrices stay packed: the adapter's product is computed beside theirs.
+
+    Attributes:
+        factors: The pair `a` `[rank, K]` and `b` `[N, rank]`, by the matrix's GGUF name. For
+            experts, each has one more axis in front. An adapter from a file may also have them for
+            `token_embd.weight`, whose `N` is the vocabulary; a tied head stays unchanged.
+        alpha: The scale's numerator. As in llama.cpp, 0 stands for each matrix's rank.
+        architecture: That of the model it was made for.
+        rebalancing: That model's `spec.rebalancing`.
+
+    Example:
+        ```python
+        def loss(adapter, model, tokens):
+            logits = q7x2.forward(adapter.apply(model), tokens[:, :-1])
+            logs = jax.nn.log_softmax(logits)
+            return -jnp.take_along_axis(logs, tokens[:, 1:, None], axis=-1).mean()
+
+        adapter = q7x2.Lora.init(model, rank=8)
+        gradients = jax.jit(jax.grad(loss))(adapter, model, tokens)
+        ```
+    """
+
+    factors: dict[str, Factors]
+    alpha: float = static()
+    architecture: str = static()
+    rebalancing: str = field(default="", kw_only=True, metadata={"static": True})
+
+    @classmethod
+    def init(
+        cls,
+        model: Model,
+        rank: int = 8,
+        targets: str | Iterable[str] = ("attn_*",),
+        *,
+        alpha: float | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Make an adapter that changes nothing yet: `a` is random and `b` is zero.
+
+        Args:
+            model: The model to adapt.
+            rank: The rank of each pair of factors.
+            targets: Patterns of projections, such as `attn_q`, `ffn_*` or `blk.3.ffn_down`.
+            alpha: The scale's numerator; the rank by default.
+            seed: The seed for `a`.
+
+        Returns:
+            The adapter, in float32.
+        """
+        check_model(model)
+        rank, shapes = checked_count("rank", rank), _adaptable(model)
+        alpha = checked_number("alpha", rank if alpha is None else alpha, 1e-30)
+        random, factors = np.random.default_rng(checked_count("seed", seed, 0)), {}
+        for target in [targets] if isinstance(targets, str) else targets:
+            patterns = f"{target}.weight", in_layer("*", f"{target}.weight")
+            names = [name for name in shapes if any(fnmatchcase(name, p) for p in patterns)]
+            if not names:
+                known = sorted({split_layer(name)[1].removesuffix(".weight") for name in shapes})
+                raise ArgumentError(f"No projection matches {target!r}. Try {', '.join(known)}.")
+            for name in names:
+                *experts, rows, columns = shapes[name]
+                a = random.standard_normal((*experts, rank, columns), "f4") / math.sqrt(columns)
+                factors[name] = a, np.zeros((*experts, rows, rank), np.float32)
+        spec = model.spec
+        return cls(jax.device_put(factors), alpha, spec.architecture, rebalancing=spec.rebalancing)
+
+    @classmethod
+    def load(cls, path: StrPath, *, base: StrPath | None = None) -> Self:
+        """Read an adapter.
+
+        Args:
+            path: A GGUF adapter file, as `save` or llama.cpp's converter writes it, or a PEFT
+                folder. Either may be a Hub id.
+            base: For a PEFT folder, the source of the model that it was trained on, which says how
+                to reorder its factors. By default, the one that adapter_config.json names.
+
+        Returns:
+            The adapter, in float32.
+        """
+        factors, alpha, architecture, mark = read_factors(path, base)
+        return cls(jax.device_put(factors), alpha, architecture, rebalancing=mark)
+
+    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
+        """Write a GGUF adapter, which llama.cpp takes with `--lora`.
+
+        Args:
+            path: The file to write.
+            overwrite: Replace the file if it exists.
+        """
+        factors = jax.device_get(self.factors)
+        for name, pair in factors.items():
+            if not all(np.isfinite(factor).all() for factor in pair):
+                raise ArgumentError(f"The adapter has NaN or infinite values for {name!r}.")
+        with atomic_write(path, overwrite=overwrite) as stream:
+            write_adapter(stream, factors, self.alpha, self.architecture, self.rebalancing)
+
+    def apply(self, model: Model) -> Model:
+        """Add this adapter to a model, on top of any that it has already.
+
+        Args:
+            model: A model of the architecture and shapes that the adapter was made for.
+
+        Returns:
+            A model that shares its packed weights with `model`. Gradients reach the adapter.
+        """
+        check_model(model)
+        if self.architecture != model.spec.architecture:
+            raise ArgumentError(
+                f"The adapter is for a {self.architecture:.60} model, "
+                f"not {model.spec.architecture}."
+            )
+        check_adapter_mark(self.rebalancing, model.spec.rebalancing)
+        shapes = _adaptable(model) | {EMBEDDING: (model.spec.vocab_size, model.spec.width)}
+        for name, (a, b) in self.factors.items():
+            if name not in shapes:
+                raise ArgumentError(f"The model has no projection {name!r:.200} for the adapter.")
+            if (shape := (*b.shape[:-1], a.shape[-1])) != shapes[name]:
+                raise ArgumentError(
+                    f"The adapter's {name!r} has shape {shape}, and the model's {shapes[name]}. "
+                    "Use the model that it was trained on."
+                )
+        return with_factors(model, list(map(self._arrays, stacks_of(model))), self.factors)
+
+    def merge(self, model: Model, *, requantize: bool = False) -> Model:
+        """Add this adapter into a model's weights, so that it costs no products of its own.
+
+        Args:
+            model: As for `apply`.
+            requantize: Round each sum to the format that its matrix had. That keeps the model's
+                size, but may lose much of a small change. By default the sums are float32.
+
+        Returns:
+            A model with new matrices where the adapter has factors. If that includes a tied
+            embedding, the head keeps the old matrix as `output.weight`.
+
+        Example:
+            ```python
+            q7x2.save(adapter.merge(model), "merged.gguf")
+            ```
+        """
+        adapted = self.apply(model)
+        formats = {each.name: each.format for each in tensor_summaries(model)}
+
+        def merged(name: str) -> QuantizedArray | Array:
+            values, format = adapted.tensor(name), formats[name].removesuffix("_EXPANDED")
+            if not requantize or format == "F32":
+                return values
+            with naming_place(f"Tensor {name!r}"):
+                return quantize(values, format)
+
+        return adapted.replace({name: merged(name) for name in self.factors})
+
+    def _arrays(self, stack: Stack) -> dict[str, Array]:
+        """The factors for a stack's projections, joined to those of earlier adapters."""
+        arrays = {}
+        for part in (name for bank in stack.banks for name, _ in bank.parts):
+            pairs = [self.factors.get(f"{prefix}{part}.weight") for prefix in stack.prefixes]
+            if any(pairs):
+                for key, new in zip(("lora_a", "lora_b"), _stacked(pairs, self.alpha), strict=True):
+                    old = stack.arrays.get(f"{part}.{key}")
+                    arrays[f"{part}.{key}"] = (
+                        new if old is None else jnp.concatenate([old, new], -2)
+                    )
+        return arrays
+
+    def __repr__(self) -> str:
+        return f"Lora({self.architecture}, {len(self.factors)} matrices, alpha={self.alpha:g})"
+
+
+def _adaptable(model: Model) -> dict[str, tuple[int, ...]]:
+    """The projections that llama.cpp adapts too: those of the layers, and an untied head."""
+    return {
+        name: wanted.shape
+        for name, wanted in expected_tensors(model.spec).items()
+        if wanted.is_matrix and (layer_of(name) is not None or name == "output.weight")
+    }
+
+
+@jax.jit(static_argnums=1)
+def _stacked(pairs: list[Factors | None], alpha: float) -> Factors:
+    """Each layer's factors, stacked: `a` `[layers, ..., rank, K]` and `b` `[layers, ..., rank, N]`.
+
+    `b` is scaled here. Zeros stand in for a layer without factors, and pad a lower rank.
+    """
+    widest = max(filter(None, pairs), key=lambda pair: pair[0].shape[-2])
+
+    def padded(pair: Factors | None) -> Factors:
+        a, b = pair or map(jnp.zeros_like, widest)
+        rank = a.shape[-2]
+        widths = [(0, 0)] * (a.ndim - 2) + [(0, widest[0].shape[-2] - rank), (0, 0)]
+        return jnp.pad(a, widths), jnp.pad(b.mT * (alpha / rank or 1), widths)
+
+    return jax.tree.map(lambda *same: jnp.stack(same), *map(padded, pairs))

@@ -1,1 +1,0 @@
-"""Flash attention as Pallas kernels for GPUs and TPUs. `layers/attend.py` calls them."""

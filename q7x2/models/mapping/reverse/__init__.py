@@ -1,1 +1,0 @@
-"""The way back: from a model under GGUF's names to a Hugging Face folder's config and tensors."""

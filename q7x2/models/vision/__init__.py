@@ -1,0 +1,1 @@
+"""Vision towers: a table for each kind, preparing images, and the forward pass."""

@@ -1,0 +1,1 @@
+"""What is inside a file, what is wrong with it, and dumps of activations."""

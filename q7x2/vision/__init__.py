@@ -1,6 +1,0 @@
-"""Vision towers, which turn an image into embeddings that a decoder reads among its tokens.
-
-A tower is bound to its tensors (`bindings`, with a table from `families`) and loaded (`loading`).
-An image is read (`images`), cut up (`patches`), run through the tower (`forward`) and placed in a
-prompt (`prompts`). The tower's spec and pytree are in `q7x2/models/towers/`.
-"""
