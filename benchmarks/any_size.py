@@ -20,13 +20,13 @@ from benchmarks.conversion import measure
 from benchmarks.scaling import tokenizer_keys
 from benchmarks.synthetic import CONFIGS, random_model, write_model
 from q7x2.calibration.rounding import SHRINKAGES
-from q7x2.conversion.estimate import (
+from q7x2.conversion.calibrate import (
     CHUNK_TOKENS,
     SENSITIVITY_CHUNKS,
-    calibration_needs,
     default_chunks,
     gradient_chunks,
 )
+from q7x2.conversion.estimate import calibration_needs
 from q7x2.models.expected import expected_in_layer
 
 # These widths are no multiples of 256, so `--size` compiles few formats. That keeps the constant

@@ -19,13 +19,14 @@ from .inference.evaluation import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.harness_model import harness_model as harness_model
 from .inference.image_prompts import image_prompt as image_prompt
+from .inference.load import load as load
+from .inference.load import load_tower as load_tower
 from .inference.prompts import ImagePrompt as ImagePrompt
 from .inference.replies import Reply as Reply
 from .inference.replies import generate as generate
 from .inference.replies import stream as stream
 from .inference.scoring import score as score
 from .io.checkpoint import Checkpoint as Checkpoint
-from .io.checkpoint import load_tokenizer as load_tokenizer
 from .io.checkpoint import open_checkpoint as open_checkpoint
 from .lora.factors import Lora as Lora
 from .models.cache import Cache as Cache
@@ -34,7 +35,6 @@ from .models.forward import forward as forward
 from .models.forward import step as step
 from .models.layer import Layer as Layer
 from .models.layer import run_layer as run_layer
-from .models.loading import load as load
 from .models.model import Model as Model
 from .models.spec import Attention as Attention
 from .models.spec import DeltaRule as DeltaRule
@@ -54,7 +54,6 @@ from .models.taps import Site as Site
 from .models.taps import tap as tap
 from .models.vision.tower import Tower as Tower
 from .models.vision.tower import embed_image as embed_image
-from .models.vision.tower import load_tower as load_tower
 from .quants.array import QuantizedArray as QuantizedArray
 from .quants.array import dequantize as dequantize
 from .quants.products import embed as embed
@@ -66,6 +65,7 @@ from .reports.dump_comparison import Comparison as Comparison
 from .reports.dump_comparison import diff as diff
 from .reports.dump_recording import dump as dump
 from .reports.model_report import ModelReport as ModelReport
+from .source import load_tokenizer as load_tokenizer
 from .tokenizer import Tokenizer as Tokenizer
 
 __version__: str

@@ -32,7 +32,7 @@ class OutputError(Error):
 
 
 @contextmanager
-def naming_place(place: object, kind: type[Error] = Error) -> Iterator[None]:
+def naming_place(place: object, kind: type[Exception] = Error) -> Iterator[None]:
     """Start the message of any error of this `kind` in the block with the `place` it arose in."""
     try:
         yield

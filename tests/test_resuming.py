@@ -1,4 +1,5 @@
 import hashlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,41 +12,44 @@ from tests.support.containers import change_in_place
 
 def stopped_run(output, inputs):
     saved = SavedSteps(output, inputs)
-    with saved.locked():
+    with suppress(KeyboardInterrupt), saved:
         saved.save_array("step", np.arange(3))
+        raise KeyboardInterrupt
     return saved
 
 
 def test_a_step_is_computed_once_for_equal_inputs(tmp_path):
     stopped_run(tmp_path / "out", ["a", 1])
     again = SavedSteps(tmp_path / "out", ["a", 1])
-    with again.locked():
+    with again:
         assert again.cached_array("step", lambda: pytest.fail("It ran.")).tolist() == [0, 1, 2]
-    assert not again.has_other_runs()
+        assert "Resuming from 1 steps" in again.progress()[0]
 
 
 def test_a_run_with_other_inputs_neither_sees_nor_deletes_saved_steps(tmp_path):
-    first, second = stopped_run(tmp_path / "out", "a"), SavedSteps(tmp_path / "out", "b")
-    with second.locked():
-        assert second.has_other_runs()
+    first, second = (
+        stopped_run(tmp_path / "out", "a"),
+        SavedSteps(tmp_path / "out", "b", is_dry=True),
+    )
+    with second:
+        assert "other inputs" in second.progress()[0]
         assert second.cached_array("step", lambda: np.ones(1)).tolist() == [1]
-        second.delete_added()
     assert (first.has("step"), second.has("step")) == (True, False)
 
 
 def test_finishing_deletes_only_steps(tmp_path):
     saved = stopped_run(tmp_path / "out", "a")
     (notes := saved.folder / "notes.txt").write_text("mine")
-    with saved.locked():
-        saved.delete_all()
+    with saved:
+        assert saved.has("step")
     assert list(saved.folder.iterdir()) == [notes]
 
 
 def test_a_second_run_is_refused_and_an_empty_folder_is_removed(tmp_path):
     first, second = SavedSteps(tmp_path / "out", "a"), SavedSteps(tmp_path / "out", "b")
-    with first.locked():
+    with first:
         for _ in range(2):  # a refusal must leave the lock in place
-            with pytest.raises(q7x2.OutputError, match="Another run"), second.locked():
+            with pytest.raises(q7x2.OutputError, match="Another run"), second:
                 pass
     assert not list(tmp_path.iterdir())
 

@@ -4,7 +4,7 @@ It differentiates the log-likelihood of targets that are drawn from the model's 
 covariance of such gradients is the Fisher information, which is the curvature of the KL divergence.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,150 +14,153 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
+from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch, TokenValues, scratch_array
+from q7x2.inference.divergence import compared, tile_logits
 from q7x2.inference.experts import Routing
-from q7x2.inference.head import compared, head_tiles, run_head, tile_logits
-from q7x2.inference.layered import Embedding, LayerWeights, StreamedModel
 from q7x2.inference.parts import Part, Rows, finish, pulled_back
-from q7x2.inference.runner import LayerInput, Stream, run_block
+from q7x2.inference.runner import BoundLayer, LayerInput, Runner
+from q7x2.inference.streaming import LayerWeights, StreamedModel, embed_rows
 from q7x2.io.names import in_layer
+from q7x2.io.progress import progress_bar
+from q7x2.models.layers.head import head
 from q7x2.models.mixers import mixer_for
-from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
 
 
 def backward(
-    model: StreamedModel,
-    batches: Sequence[Batch],
-    seed: int,
-    after_layer: Callable[[], object] = lambda: None,
-) -> Iterator[Part]:
+    model: StreamedModel, batches: Sequence[Batch], seed: int, label: str, progress: bool = False
+) -> Iterator[tuple[str, Iterator[Part]]]:
     """Every matrix's inputs and gradients: the head's tiles, the layers, and then the embedding.
 
-    Layers come last to first, each with its experts before its other matrices. Read a part before
-    taking the next. `after_layer` is called twice for each layer: going forward, and going back.
+    Parts come in groups, each after its prefix. Layers come last to first, each with its experts
+    before its other matrices. Read a part before taking the next. `label` is the progress bar's.
     """
-    stream, count = Stream(model, batches), len(model.spec.layers)
-    states = stream.states.rows
-    saved = scratch_array((count, *states.shape), states.dtype, model.scratch)
-    for number in range(count):
-        saved[number] = states
-        stream.advance(LayerWeights(model, number))
-        after_layer()
+    with progress_bar(label, 2 * len(model.spec.layers), "layers", progress) as bar:
+        runner = Runner(model, batches)
+        states = runner.states.rows
+        saved = scratch_array((len(model.spec.layers), *states.shape), states.dtype, model.scratch)
+        for weights in model.layers(bar.update):
+            saved[weights.number] = states
+            runner.advance(weights)
+        del weights
+        gradients = _Gradients(model, runner)
+        yield from _group("", gradients.through_head(jax.random.key(seed % 2**31)))
+        for weights in model.layers(bar.update, reverse=True):
+            runner.states.rows = saved[weights.number]
+            yield from _group(in_layer(weights.number), gradients.through_layer(weights))
+        yield "", iter([Part("", runner.tokens, gradients.through_embedding())])
 
-    gradients, key = _Gradients(stream), jax.random.key(seed % 2**31)
-    yield from _finished(gradients.through_head(key))
-    for number in reversed(range(count)):
-        stream.layer, stream.states.rows = number, saved[number]
-        yield from _finished(gradients.through_layer(LayerWeights(model, number)))
-        after_layer()
-    yield Part("", stream.tokens, gradients.through_embedding())
 
+def _group(prefix: str, parts: Iterator[Part]) -> Iterator[tuple[str, Iterator[Part]]]:
+    """The gradients must pass through each part whether or not anybody reads it."""
 
-def _finished(parts: Iterator[Part]) -> Iterator[Part]:
-    """The gradients must pass through a part whether or not anybody reads it."""
-    for part in parts:
-        yield part
-        finish(part.batches)
+    def finished() -> Iterator[Part]:
+        for part in parts:
+            yield part
+            finish(part.batches)
+
+    yield prefix, (group := finished())
+    finish(group)
 
 
 class _Gradients:
-    """The gradients at a stream's states, per-layer inputs and lent entries, on their way back."""
+    """The gradients at a runner's states, per-layer inputs and shared KV, on their way back."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._spec = stream, stream.model.spec
-        self._states, self._per_layer_inputs = (
-            stream.states.cleared(),
-            stream.per_layer_inputs.cleared(),
-        )
-        self._lent = {lender: entries.cleared() for lender, entries in stream.lent.items()}
+    def __init__(self, model: StreamedModel, runner: Runner) -> None:
+        self._model, self._runner, self._spec = model, runner, model.spec
+        self._states = runner.states.cleared()
+        self._per_layer_inputs = runner.per_layer_inputs.cleared()
+        self._shared_kv = {owner: entries.cleared() for owner, entries in runner.shared_kv.items()}
 
     def through_head(self, key: Array) -> Iterator[Part]:
-        stream = self._stream
+        runner = self._runner
         if self._spec.pooling is not None:
-            yield Part("", sum(map(_text_count, stream.batches)), self._through_pooling(key))
+            yield Part("", sum(map(_text_count, runner.batches)), self._through_pooling(key))
             return
-        draws = _draw_targets(stream, key)
-        for tile, outer in head_tiles(stream.model):
-            yield Part("", stream.tokens, self._through_tile(tile, outer, draws), tile=tile)
+        draws = _draw_targets(runner, key)
+        for tile, outer in runner.model.head_tiles():
+            yield Part("", runner.tokens, self._through_tile(tile, outer, draws), tile=tile)
 
     def through_layer(self, weights: LayerWeights) -> Iterator[Part]:
-        stream, prefix = self._stream, in_layer(self._stream.layer)
-        sums, at_routing = None, stream.new_values()
+        runner, prefix = self._runner, in_layer(weights.number)
+        sums, at_routing = None, runner.new_values()
         if (routed := weights.spec.routed) is not None:
-            experts, sums = stream.run_experts(weights)
+            experts, sums = runner.run_experts(weights)
             shares = np.zeros((1, 1, routed.chosen), np.float32)
-            at_routing.allocate((stream.states.view(0), shares))
-            at_sums = stream.new_values()
-            for number in range(len(stream.batches)):  # the experts' own gradients are still zero
+            at_routing.allocate((runner.states.view(0), shares))
+            at_sums = runner.new_values()
+            for number in range(len(runner.batches)):  # the experts' own gradients are still zero
                 at_sums[number] = self._pull(weights, number, sums, at_routing)[2].experts_sum
             for expert, load in enumerate(experts.loads.tolist()):
                 yield Part(prefix, load, experts.backward(expert, at_sums, at_routing), expert)
-        yield Part(prefix, stream.tokens, self._through_block(weights, sums, at_routing))
+        yield Part(prefix, runner.tokens, self._through_block(weights, sums, at_routing))
 
     def through_embedding(self) -> Iterator[Rows]:
-        embedding = Embedding(self._stream.model, self._stream.outer)
-        for number, batch in enumerate(self._stream.batches):
-            yield embedding.backward(batch, (self._states[number], self._per_layer_inputs[number]))
+        model, batches = self._model, self._runner.batches
+        for number, rows in enumerate(model.table_rows(batches)):
+            batch, at_y = batches[number], (self._states[number], self._per_layer_inputs[number])
+            inputs, gradients = _embedding(
+                self._spec, model.dtype, model.outer, rows, batch.mask, at_y
+            )
+            inputs[tuple(rows)] = jax.device_put(batch.ids.ravel())
+            yield Rows(inputs, batch.tokens, gradients=gradients)
 
     def _through_pooling(self, key: Array) -> Iterator[Rows]:
-        stream = self._stream
-        for number, batch in enumerate(stream.batches):
-            given = stream.outer, batch.mask, stream.states[number], jax.random.fold_in(key, number)
+        runner = self._runner
+        for number, batch in enumerate(runner.batches):
+            given = (
+                runner.model.outer,
+                batch.mask,
+                runner.states[number],
+                jax.random.fold_in(key, number),
+            )
             inputs, gradients, (self._states[number],) = _pooling(self._spec, *given)
             yield Rows(inputs, _text_count(batch), gradients=gradients)
 
     def _through_tile(self, tile: slice, outer: Stack, draws: TokenValues) -> Iterator[Rows]:
-        for number, batch in enumerate(self._stream.batches):
-            x, (targets, log_totals) = self._stream.states[number], draws[number]
+        for number, batch in enumerate(self._runner.batches):
+            x, (targets, log_totals) = self._runner.states[number], draws[number]
             inputs, gradients, (at_x,) = _tile(
                 self._spec, outer, batch.mask, x, targets - tile.start, log_totals
             )
             self._states.add(number, at_x)
-            yield Rows(inputs, int(batch.lengths.sum()), gradients=gradients)
+            yield Rows(inputs, batch.tokens, gradients=gradients)
 
     def _through_block(
         self, weights: LayerWeights, sums: TokenValues | None, at_routing: TokenValues
     ) -> Iterator[Rows]:
-        for number, batch in enumerate(self._stream.batches):
+        for number, batch in enumerate(self._runner.batches):
             inputs, gradients, at_input = self._pull(weights, number, sums, at_routing)
             self._states[number] = at_input.x
             if at_input.per_layer_input is not None:
-                self._per_layer_inputs.view(number)[:, :, self._stream.layer] = (
-                    at_input.per_layer_input
-                )
-            if (lender := mixer_for(weights.spec.mixer).borrows) is not None:
-                self._lent[lender].add(number, at_input.borrowed)
-            yield Rows(inputs, int(batch.lengths.sum()), gradients=gradients)
+                self._per_layer_inputs.view(number)[:, :, weights.number] = at_input.per_layer_input
+            if (owner := mixer_for(weights.spec.mixer).borrows) is not None:
+                self._shared_kv[owner].add(number, at_input.shared_kv)
+            yield Rows(inputs, batch.tokens, gradients=gradients)
 
     def _pull(
         self, weights: LayerWeights, number: int, sums: TokenValues | None, at_routing: TokenValues
     ) -> Any:
-        stream, lends = self._stream, mixer_for(weights.spec.mixer).lends
-        at_entries = {} if lends is None else self._lent[lends][number]
-        return _layer(
-            weights.spec,
-            weights.stack,
-            stream.outer.arrays,
-            stream.batches[number].lengths,
-            stream.layer_input(weights, number, sums),
-            (self._states[number], at_entries, at_routing[number]),
-        )
+        shared_kv = self._shared_kv.get(weights.number)
+        at_y = self._states[number], shared_kv[number] if shared_kv else {}, at_routing[number]
+        return _layer(*self._runner.bound(weights, number, sums), at_y)
 
 
 def _text_count(batch: Batch) -> int:
     return int(np.count_nonzero(batch.lengths))
 
 
-def _draw_targets(stream: Stream, key: Array) -> TokenValues:
+def _draw_targets(runner: Runner, key: Array) -> TokenValues:
     """For each position, a token drawn from the model, and the log of its softmax's total."""
-    draws = stream.new_values()
+    draws = runner.new_values()
     draws.allocate((np.zeros((1, 1), np.int32), np.zeros((1, 1), np.float32)))
     draws.rows[1].fill(-np.inf)
-    for tile, outer in head_tiles(stream.model):
-        for number in range(len(stream.batches)):
-            logits = tile_logits(stream.model.spec, outer, stream.states[number])
+    for tile, outer in runner.model.head_tiles():
+        for number in range(len(runner.batches)):
+            logits = tile_logits(runner.model.spec, outer, runner.states[number])
             draws[number] = _redrawn(*draws[number], logits, tile.start, key, number)
     return draws
 
@@ -183,7 +186,7 @@ def _tile(
         is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=logits.dtype)
         return jnp.where(mask[..., None], is_target - jnp.exp(logits - log_totals[..., None]), 0)
 
-    return pulled_back(partial(run_head, spec, outer, mask), (x,), at_logits)
+    return pulled_back(lambda request, x: head(spec, outer, x, mask, request), (x,), at_logits)
 
 
 @xla.repeatable_jit(0)
@@ -192,7 +195,7 @@ def _pooling(spec: ModelSpec, outer: Stack, mask: Array, x: Array, key: Array) -
     is_real = mask[:, :1, None]
 
     def run(request: Request, x: Array) -> tuple[Array, Taps]:
-        pooled, taps = run_head(spec, outer, mask, request, x)
+        pooled, taps = head(spec, outer, x, mask, request, pooled=True)
         return compared(spec, pooled), taps
 
     inputs, gradients, (at_x,) = pulled_back(
@@ -203,20 +206,27 @@ def _pooling(spec: ModelSpec, outer: Stack, mask: Array, x: Array, key: Array) -
     return inputs, gradients, [jnp.where(is_real, at_x, 0)]
 
 
-@xla.repeatable_jit(0)
-def _layer(
-    spec: LayerSpec,
-    stack: Stack,
-    outer_arrays: dict[str, Array],
-    lengths: Array,
-    given: LayerInput,
-    gradient: Any,
-) -> Any:
-    """`gradient` is at the layer's output, at its lent entries, and at what its experts get."""
+@xla.repeatable_jit()
+def _layer(layer: BoundLayer, given: LayerInput, gradient: Any) -> Any:
+    """`gradient` is at the layer's output, at its shared KV, and at what its experts get."""
 
     def run(request: Request, given: LayerInput) -> tuple[Any, Taps]:
-        x, entries, taps = run_block(spec, stack, outer_arrays, lengths, request, given)
-        return (x, entries, spec.routed and Routing.of(taps)[:2]), taps
+        x, entries, taps = layer(request, given)
+        return (x, entries, layer.spec.routed and Routing.of(taps)[:2]), taps
 
     inputs, gradients, (at_input,) = pulled_back(run, (given,), lambda _: gradient)
     return inputs, gradients, at_input
+
+
+@xla.repeatable_jit(0, 1)
+def _embedding(
+    spec: ModelSpec, dtype: str, outer: Stack, rows: dict[str, Array], mask: Array, gradient: Any
+) -> Any:
+    return pulled_back(partial(embed_rows, spec, dtype, outer, rows, mask), (), lambda _: gradient)[
+        :2
+    ]
+
+
+def check_gradient(name: str, sums: np.ndarray) -> None:
+    if not np.isfinite(sums).all():
+        raise ArgumentError(f"The gradient at {name.removesuffix('.weight')} is NaN or infinite.")

@@ -1,30 +1,32 @@
 """Running a model over chunks to fill an importance matrix."""
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
-from jax import Array
 
 from q7x2 import xla
 from q7x2.calibration.imatrix import MARK, Imatrix, check_imatrix_mark, sum_squares
 from q7x2.errors import ArgumentError, warn
-from q7x2.inference.batches import Chunks, batches, padded_batches, padded_chunks
-from q7x2.inference.head import head_inputs
-from q7x2.inference.layered import LayerWeights, StreamedModel, as_model
+from q7x2.inference.batches import Batch, Chunks, padded_chunks
 from q7x2.inference.parts import ALL_EXPERTS, Inputs, Part
-from q7x2.inference.runner import Stream
-from q7x2.io.names import EXPERTS_SUFFIX, HEAD, in_layer, layer_of
+from q7x2.inference.runner import Runner
+from q7x2.inference.streaming import (
+    LayerwiseModel,
+    ResidentModel,
+)
+from q7x2.io.names import EXPERTS_SUFFIX, HEAD, layer_of
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import CannotResumeError, fingerprint
 from q7x2.io.stopping import keeping_interrupts
+from q7x2.meshes import on_auto_axes
 from q7x2.models.expected import expected_tensors
-from q7x2.models.forward import forward
 from q7x2.models.model import Model
 from q7x2.models.spec import ModelSpec
-from q7x2.models.taps import tap
+from q7x2.models.taps import Site
 
 
 def collect_imatrix(
@@ -60,112 +62,103 @@ def collect_imatrix(
         imatrix.save("imatrix.gguf")
         ```
     """
-    run = _Run(model, chunks, datasets, process_output, resume)
-    patterns = (in_layer("*", "*.input"), *(["output.input"] if run.has_head else []))
-    with (
-        keeping_interrupts(),
-        progress_bar("Calibrating", len(run.ids), "chunks", progress) as bar,
-    ):
-        for ids, lengths in batches(model, run.ids, run.lengths):
-            run.imatrix.add_sums(_chunk_sums(model, ids, lengths, patterns))
-            run.count(ids, lengths, after_chunk)
-            bar.update(np.count_nonzero(lengths))
-    return run.imatrix
+    collector = Collector(ResidentModel.of(model), chunks, datasets, process_output, resume)
+    return collector.run(after_chunk, progress=progress)
 
 
-def collect_streamed(
-    model: StreamedModel,
-    chunks: Chunks,
-    round_size: int,
-    *,
-    datasets: str | Iterable[str] = (),
-    process_output: bool = False,
-    resume: Imatrix | None = None,
-    after_round: Callable[[Imatrix], object] | None = None,
-    progress: bool = False,
-) -> Imatrix:
-    """`collect_imatrix` for a model from `open_streamed`, with one layer in memory at a time.
-
-    The model is read once for each round of `round_size` chunks.
-    """
-    run = _Run(as_model(model), chunks, datasets, process_output, resume)
-    rounds = [slice(start, start + round_size) for start in range(0, len(run.ids), round_size)]
-    layers = range(len(model.spec.layers))
-    with (
-        keeping_interrupts(),
-        progress_bar("Calibrating", len(rounds) * len(layers), "layers", progress) as bar,
-    ):
-        for own in rounds:
-            stream = Stream(model, padded_batches(run.ids[own], run.lengths[own]))
-            for layer in layers:
-                run.add_parts(stream.advancing(LayerWeights(model, layer)))
-                bar.update()
-            if run.has_head:
-                run.add_parts(head_inputs(stream))
-            run.count(run.ids[own], run.lengths[own], after_round)
-    return run.imatrix
-
-
-class _Run:
-    """A checked request, and its totals so far.
-
-    Attributes:
-        ids: The chunks that are left to run, `[n, T]`, with their `lengths`.
-        has_head: Whether `output.weight` is collected.
-    """
+class Collector:
+    """`collect_imatrix` for a model that is resident or streamed. Making one checks the request."""
 
     def __init__(
         self,
-        model: Model,
+        model: LayerwiseModel,
         chunks: Chunks,
-        datasets: str | Iterable[str],
-        process_output: bool,
-        resume: Imatrix | None,
+        datasets: str | Iterable[str] = (),
+        process_output: bool = False,
+        resume: Imatrix | None = None,
     ) -> None:
-        ids, lengths = padded_chunks(model, chunks)
-        if process_output and model.spec.tied:
+        spec, (ids, lengths) = model.spec, padded_chunks(model.weightless, chunks)
+        if process_output and spec.tied:
             warn("This model's head is its embedding, which gets no entry.")
-        elif process_output and model.spec.encoder is not None:
+        elif process_output and spec.encoder is not None:
             raise ArgumentError("An encoder has no head, so it has no output.weight to collect.")
-        self.has_head = process_output and not model.spec.tied
-        self._shapes = _entry_shapes(model.spec, self.has_head)
-        self.imatrix = Imatrix(datasets, chunk_size=ids.shape[1])
+        self._shapes = _entry_shapes(spec, process_output and not spec.tied)
+        start = Imatrix(datasets, chunk_size=ids.shape[1])
         if resume is not None:
-            self.imatrix = _resumed(self.imatrix, resume, self._shapes, ids, lengths)
-        if len(self.imatrix):
-            check_imatrix_mark(self.imatrix, model.spec.rebalancing)
-        elif model.spec.rebalancing:
-            self.imatrix.fingerprints[MARK] = model.spec.rebalancing
-        done = self.imatrix.chunk_count
-        self._seen = _tokens_fingerprint(ids[:done], lengths[:done])
-        self.ids, self.lengths = ids[done:], lengths[done:]
+            start = _resumed(start, resume, self._shapes, ids, lengths)
+        if len(start):
+            check_imatrix_mark(start, spec.rebalancing)
+        elif spec.rebalancing:
+            start.fingerprints[MARK] = spec.rebalancing
+        self._model, self._start = model, start
+        self._left = ids[start.chunk_count :], lengths[start.chunk_count :]
 
-    def add_parts(self, parts: Iterable[Part]) -> None:
-        """Add the inputs that one layer of a stream shows."""
-        totals: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        for part in parts:
-            for rows in part.batches:
-                rows.inputs.pop(ALL_EXPERTS, None)
-                for projections, squares in jax.device_get(_column_squares(rows.inputs)).items():
-                    for name in (f"{part.prefix}{each}.weight" for each in projections):
-                        if name not in totals:
-                            shape = self._shapes[name]
-                            totals[name] = np.zeros(shape), np.zeros(shape[0])
-                        sums, counts = totals[name]
-                        sums[part.expert or 0] += squares
-                        counts[part.expert or 0] += rows.tokens
-        self.imatrix.add_sums(totals)
+    def run(
+        self,
+        after_round: Callable[[Imatrix], object] | None = None,
+        round_size: int = 1,
+        *,
+        progress: bool = False,
+    ) -> Imatrix:
+        """A streamed model is read once for every `round_size` chunks."""
+        model, imatrix = self._model, self._start
+        rounds = model.rounds(*self._left, round_size)
+        steps = len(rounds) * len(model.spec.layers)
+        with keeping_interrupts(), progress_bar("Calibrating", steps, "layers", progress) as bar:
+            for batches in rounds:
+                imatrix = copy.copy(imatrix)  # the one that `after_round` has seen stays whole
+                self._add(imatrix, batches, bar.update)
+                if after_round is not None:
+                    after_round(imatrix)
+        return imatrix
 
-    def count(
-        self, ids: np.ndarray, lengths: np.ndarray, then: Callable[[Imatrix], object] | None
-    ) -> None:
-        """Record that these chunks' inputs have been added."""
-        added = int(np.count_nonzero(lengths))
-        self.imatrix.chunk_count += added
-        self._seen = _tokens_fingerprint(ids[:added], lengths[:added], self._seen)
-        self.imatrix.fingerprints["tokens"] = self._seen
-        if then is not None:
-            then(self.imatrix)
+    def _add(self, imatrix: Imatrix, batches: list[Batch], after_layer: Callable) -> None:
+        runner = Runner(self._model, batches)
+        for weights in self._model.layers(after_layer):
+            experts = weights.spec.routed.experts if weights.spec.routed else 0
+            imatrix.add_sums(_sums(runner.advancing(weights), self._shapes, experts))
+        if HEAD in self._shapes:
+            imatrix.add_sums(_sums(runner.head_inputs(), self._shapes, 0))
+        for ids, lengths, _ in batches:
+            count, before = int(np.count_nonzero(lengths)), imatrix.fingerprints.get("tokens", "")
+            imatrix.fingerprints["tokens"] = _tokens_fingerprint(
+                ids[:count], lengths[:count], before
+            )
+            imatrix.chunk_count += count
+
+
+def _sums(
+    parts: Iterable[Part], shapes: Mapping[str, tuple[int, int]], experts: int
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The sums and counts of one layer, in the order of computation."""
+    totals: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    for part in parts:
+        own = slice(None) if part.expert is None else part.expert
+        for rows in part.batches:
+            rows.inputs.pop(ALL_EXPERTS, None)
+            for projections, found in jax.device_get(_squares(experts, rows.inputs)).items():
+                squares, tokens = found if isinstance(found, tuple) else (found, rows.tokens)
+                for name in (f"{part.prefix}{each}.weight" for each in projections):
+                    if name not in totals:
+                        totals[name] = np.zeros(shapes[name]), np.zeros(shapes[name][0])
+                    totals[name][0][own] += squares
+                    totals[name][1][own] += tokens
+    return totals
+
+
+@xla.repeatable_jit(0)
+@on_auto_axes
+def _squares(experts: int, inputs: Inputs) -> Inputs:
+    """Each column's sum of squares, or for resident experts their `sum_squares`."""
+    return OrderedDict(
+        (
+            names,
+            sum_squares(x._replace(expert_count=experts))
+            if isinstance(x, Site)
+            else (x * x).sum(0),
+        )
+        for names, x in inputs.items()
+    )
 
 
 def _entry_shapes(spec: ModelSpec, has_head: bool) -> dict[str, tuple[int, int]]:
@@ -178,24 +171,6 @@ def _entry_shapes(spec: ModelSpec, has_head: bool) -> dict[str, tuple[int, int]]
             count, columns = math.prod(tensor.shape[:-2]), tensor.shape[-1]
             shapes[name] = (count, columns) if EXPERTS_SUFFIX in name else (1, count * columns)
     return shapes
-
-
-@xla.repeatable_jit()
-def _column_squares(inputs: Inputs) -> Inputs:
-    return jax.tree.map(lambda x: (x * x).sum(0), inputs)
-
-
-@jax.jit(static_argnums=3)
-def _chunk_sums(
-    model: Model, ids: Array, lengths: Array, patterns: tuple[str, ...]
-) -> OrderedDict[str, tuple[Array, Array]]:
-    """`sum_squares` for each weight. The logits are not returned, so they are never computed.
-
-    `jit` would sort a plain dict. An ordered one keeps the order of computation, so that an error
-    about NaN names the first weight that met it.
-    """
-    _, taps = tap(forward, *patterns, reduce=sum_squares)(model, ids, lengths=lengths)
-    return OrderedDict((name.removesuffix("input") + "weight", sums) for name, sums in taps.items())
 
 
 def _tokens_fingerprint(ids: np.ndarray, lengths: np.ndarray, before: str = "") -> str:

@@ -6,7 +6,6 @@ gradients at its outputs.
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +13,11 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
-from q7x2.calibration.backward import backward
+from q7x2.calibration.backward import backward, check_gradient
 from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch
-from q7x2.inference.layered import StreamedModel
 from q7x2.inference.parts import Names, Rows
-from q7x2.io.progress import progress_bar
+from q7x2.inference.streaming import StreamedModel
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers.rows import row_panels
 
@@ -106,21 +104,17 @@ def measure_row_hessians(
     progress: bool = False,
 ) -> Iterator[tuple[str, np.ndarray]]:
     """For each of the layers' matrices in `names`, `[panels, rows of a panel, rows of a panel]`."""
-    with progress_bar("Measuring gradients", 2 * len(model.spec.layers), "layers", progress) as bar:
-        parts = backward(model, batches, seed, bar.update)
-        for prefix, own_parts in groupby(parts, lambda part: part.prefix):
-            totals: dict[str, Array] = {}
-            for rows in (rows for part in own_parts for rows in part.batches):
-                for projection, gradient in rows.gradients.items():
-                    if (name := f"{prefix}{projection}.weight") in names:
-                        zeros = None if name in totals else _row_zeros(gradient.shape[1])
-                        totals[name] = _rows_added(totals.get(name, zeros), gradient)
-                jax.block_until_ready(totals)  # or the batches' gradients would pile up
-            for name, total in jax.device_get(totals).items():
-                if not np.isfinite(total).all():
-                    projection = name.removesuffix(".weight")
-                    raise ArgumentError(f"The gradient at {projection} is NaN or infinite.")
-                yield name, total
+    for prefix, parts in backward(model, batches, seed, "Measuring gradients", progress):
+        totals: dict[str, Array] = {}
+        for rows in (rows for part in parts for rows in part.batches):
+            for projection, gradient in rows.gradients.items():
+                if (name := f"{prefix}{projection}.weight") in names:
+                    zeros = None if name in totals else _row_zeros(gradient.shape[1])
+                    totals[name] = _rows_added(totals.get(name, zeros), gradient)
+            jax.block_until_ready(totals)  # or the batches' gradients would pile up
+        for name, total in jax.device_get(totals).items():
+            check_gradient(name, total)
+            yield name, total
 
 
 def _row_zeros(rows: int) -> np.ndarray:

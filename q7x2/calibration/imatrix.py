@@ -1,8 +1,6 @@
 """The importance matrix: the mean squared input at each column of each weight.
 
 An error in a column with large inputs changes the output more, so quantizers round it better.
-
-Summing squared inputs on the device, so that only `[E, K]` values leave it.
 """
 
 import math
@@ -93,6 +91,12 @@ class Imatrix:
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._entries))
+
+    def __copy__(self) -> "Imatrix":
+        copied = Imatrix(self.datasets, self.chunk_count, self.chunk_size)
+        copied._add_entries(self._entries)
+        copied.fingerprints = dict(self.fingerprints)
+        return copied
 
     def __repr__(self) -> str:
         return f"Imatrix({len(self)} tensors, {self.chunk_count} chunks of {self.chunk_size})"

@@ -1,98 +1,122 @@
-"""Saving an importance matrix while it is collected, so that a killed run loses little."""
+"""Collecting an importance matrix into a file, for `q7x2 imatrix` and for batches."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
+from q7x2.calibration.collection import Collector
 from q7x2.calibration.imatrix import Imatrix
-from q7x2.errors import OutputError, SourceError, warn
+from q7x2.calibration.self_text import SELF, own_chunks
+from q7x2.calibration.text import as_whole_texts, text_chunks
+from q7x2.errors import OutputError, warn
+from q7x2.inference.load import open_streamed
 from q7x2.io.atomic import check_target
 from q7x2.io.paths import StrPath
-from q7x2.io.resume import CannotResumeError, ResumeStore
+from q7x2.io.recognising import PEFT_CONFIG
+from q7x2.io.resume import CannotResumeError, SavedSteps, digest, fingerprint
+from q7x2.source import Source
 
-SAVE_EVERY = 60  # seconds
 MOST_ROUND_CHUNKS = 128  # bounds the temporary files
-_TOTALS = "resume"  # the sums so far, as an importance matrix in the file `OUTPUT.resume`
+_TOTALS = "totals"  # the saved step: the sums so far, as an importance matrix
 
 
-class Snapshots:
-    """Saves unfinished totals every `seconds`, so that `output` only ever holds a finished run.
+def write_imatrix_of(
+    source: Source,
+    output: StrPath,
+    texts: Sequence[StrPath],
+    ctx: int,
+    chunks: int | None,
+    resume: Literal["no", "yes", "if possible"],
+    *,
+    parse_special: bool = False,
+    process_output: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+    save_every: float = 60,
+    **settings: Any,
+) -> Imatrix:
+    """Write `output` once the run is finished. Until then, totals are saved every few seconds.
 
     Args:
-        model: A fingerprint of the weights that are run. It is saved with the totals, beside the
-            one that `collect_imatrix` makes of the tokens.
-        inputs: The files that `output` must not replace.
+        texts: Files, or `SELF` alone, for which the model writes the text from `seed`.
+        resume: Whether to continue an unfinished run, or else to extend a finished one.
+        settings: For `open_streamed`.
     """
-
-    def __init__(
-        self,
-        output: StrPath,
-        model: str,
-        seconds: float = SAVE_EVERY,
-        *,
-        resume: bool,
-        overwrite: bool,
-        inputs: Sequence[StrPath] = (),
-    ) -> None:
-        self._overwrite, self._model = overwrite or resume, model
-        self._output = check_target(output, overwrite=self._overwrite, inputs=inputs)
-        self._store = ResumeStore(self._output.parent, prefix=f"{self._output.name}.")
-        self._totals = check_target(self._store.path(_TOTALS), overwrite=True, inputs=inputs)
-        if self._totals.exists():
-            self._check_totals()
-        self._seconds, self._saved_at = seconds, time.monotonic()
-
-    @property
-    def round_size(self) -> int:
-        """How many chunks go through the layers together. Totals can be saved only between rounds.
-
-        It is one for each of the `seconds`, and not timed, so that a run can be repeated exactly.
-        """
-        return int(max(1, min(MOST_ROUND_CHUNKS, self._seconds)))
-
-    def _check_totals(self) -> None:
-        try:
-            Imatrix.load(self._totals)
-        except SourceError:
+    overwrite, folder = overwrite or resume != "no", source.container.folder
+    inputs = [*texts, *source.files, *filter(None, [folder])]
+    output = check_target(output, overwrite=overwrite, inputs=inputs)
+    source.bindings.complete()
+    is_own = list(texts) == [SELF]
+    if not is_own:  # before any download
+        ids = text_chunks(source.tokenizer, texts, ctx, chunks, parse_special=parse_special)
+    model = open_streamed(source, scratch=output.parent, **settings)
+    weights = _weights_fingerprint(source.fetched, settings.get("quant"))
+    with SavedSteps(output, "imatrix") as saved:
+        if saved.has(_TOTALS) and not overwrite:
             raise OutputError(
-                f"Progress is saved as {self._totals}, but another kind of file has that name. "
-                "Move it."
-            ) from None
-        if not self._overwrite:
-            raise OutputError(
-                f"{self._totals} holds an unfinished run. Continue it with --resume, "
+                f"{saved.folder} holds an unfinished run. Continue it with --resume, "
                 "or start again with --overwrite."
             )
+        if is_own:
+            ids = own_chunks(model, source.tokenizer, chunks, ctx, seed, progress=True)
+        if model.spec.pooling is not None:
+            ids = as_whole_texts(source.tokenizer, ids, ids.shape[1])[:, 0]
+        begin = partial(Collector, model, ids, [Path(text).name for text in texts], process_output)
+        collector, saved_at = _resuming(begin, saved, output, weights, resume), time.monotonic()
 
-    def latest(self) -> Path | None:
-        """The file to resume from: an unfinished run, or else a finished one to extend."""
-        return next(filter(Path.exists, (self._totals, self._output)), None)
+        def save(totals: Imatrix) -> None:
+            nonlocal saved_at
+            if time.monotonic() - saved_at >= save_every:
+                totals.fingerprints["model"] = weights
+                with saved.writing(_TOTALS) as stream:
+                    totals.save(stream)
+                saved_at = time.monotonic()
 
-    def load(self, path: Path) -> Imatrix:
-        """The totals in `path`, unless they are from other weights."""
-        earlier = Imatrix.load(path)
-        if "model" not in earlier.fingerprints:
-            warn(
-                f"{path} does not record the weights that it came from, and may not record the "
-                "text. Resume it only if neither has changed."
-            )
-        elif earlier.fingerprints["model"] != self._model:
+        # A round has a chunk for each second, and is not timed, so that a run can be repeated.
+        imatrix = collector.run(
+            save, int(max(1, min(MOST_ROUND_CHUNKS, save_every))), progress=True
+        )
+        imatrix.fingerprints["model"] = weights
+        imatrix.save(output, overwrite=overwrite)
+    return imatrix
+
+
+def _weights_fingerprint(source: Source, recipe: str | None) -> str:
+    """Files keep this, so its layout must stay."""
+    files, lora = list(source.container.files), source.lora
+    if lora is not None:
+        files += [*lora.files, *([lora.folder / PEFT_CONFIG] if lora.folder else [])]
+    config = source.container.metadata if source.container.folder else None  # a GGUF holds its own
+    return fingerprint([list(map(digest, files)), config, (recipe or "").upper()], sort_keys=True)
+
+
+def _resuming(
+    begin: Callable[..., Collector], saved: SavedSteps, output: Path, weights: str, resume: str
+) -> Collector:
+    path, place = (saved.path(_TOTALS), saved.folder) if saved.has(_TOTALS) else (output, output)
+    if resume == "no" or not path.exists():
+        if resume == "yes":
+            warn("There is nothing to resume, so this run starts at the first chunk.")
+        return begin()
+    earlier = Imatrix.load(path)
+    try:
+        if earlier.fingerprints.get("model", weights) != weights:
             raise CannotResumeError(
-                f"Cannot resume from {path}: it was collected on other weights. Repeat its model, "
+                f"Cannot resume from {place}: it was collected on other weights. Repeat its model, "
                 "--quant and --lora, or start anew with --overwrite in place of --resume."
             )
-        return earlier
-
-    def update(self, imatrix: Imatrix) -> None:
-        """Save the totals so far, if it is time to."""
-        if time.monotonic() - self._saved_at >= self._seconds:
-            imatrix.fingerprints["model"] = self._model
-            with self._store.writing(_TOTALS) as stream:
-                imatrix.save(stream)
-            self._saved_at = time.monotonic()
-
-    def finish(self, imatrix: Imatrix) -> None:
-        """Write the output, and then delete the saved progress."""
-        imatrix.fingerprints["model"] = self._model
-        imatrix.save(self._output, overwrite=self._overwrite)
-        self._totals.unlink(missing_ok=True)
+        collector = begin(earlier)
+    except CannotResumeError:
+        if resume == "yes":
+            raise
+        warn(f"{place} is from other inputs, so this run starts anew.")
+        return begin()
+    if "model" not in earlier.fingerprints:
+        warn(
+            f"{place} does not record the weights that it came from, and may not record the "
+            "text. Resume it only if neither has changed."
+        )
+    warn(f"Resuming from {place}, after {earlier.chunk_count} chunks.")
+    return collector

@@ -10,15 +10,13 @@ from q7x2.calibration.hessians import has_row_feedback, measure_row_hessians
 from q7x2.calibration.rounding import Target, round_parts
 from q7x2.errors import ArgumentError, naming_place
 from q7x2.inference.batches import Batch
-from q7x2.inference.head import head_inputs
-from q7x2.inference.layered import LayerWeights, StreamedModel
 from q7x2.inference.parts import Part
-from q7x2.inference.runner import Stream
-from q7x2.io.names import EMBEDDING, HEAD, layer_of, split_layer
+from q7x2.inference.runner import Runner
+from q7x2.inference.streaming import StreamedModel
+from q7x2.io.names import layer_of, split_layer
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import SavedSteps
 from q7x2.io.tensor import Tensor
-from q7x2.models.expected import expected_tensors
 from q7x2.quants.formats.table import BLOCKS
 from q7x2.quants.quantizers.feedback import FEEDBACK_FORMATS
 
@@ -62,16 +60,11 @@ def quantize_layers(
     Returns:
         The rounded matrices, which lie in `saved`.
     """
-    spec, floats = source.spec, source.tensors
-    head = None  # an embedder does not use one
-    if spec.pooling is None:
-        head = EMBEDDING if spec.tied else HEAD
+    floats, heads = source.tensors, source.head_matrices
     wanted = [
         name
-        for name, expected in expected_tensors(spec).items()
-        if expected.is_matrix
-        and plain[name].format in BLOCKS
-        and plain[name].kind != floats[name].kind
+        for name in source.matrices
+        if plain[name].format in BLOCKS and plain[name].kind != floats[name].kind
     ]
     by_rows = {
         name: f"gradients of {name}"
@@ -87,13 +80,13 @@ def quantize_layers(
             saved.save_array(by_rows[name], hessians)
 
     # A tied embedding is rounded last, as the head, so the layers see it unrounded.
-    current = {**floats, **{name: plain[name] for name in wanted if name != head}}
+    current = {**floats, **{name: plain[name] for name in wanted if name not in heads.values()}}
     rounded = replace(source, tensors=current)
-    streams = Stream(rounded, training), Stream(rounded, held_out)
+    runners = Runner(rounded, training), Runner(rounded, held_out)
     result = {}
 
     def round_tensors(
-        projections: Mapping[str, str], parts_of: Callable[[Stream], Iterator[Part]]
+        projections: Mapping[str, str], parts_of: Callable[[Runner], Iterator[Part]]
     ) -> None:
         """`projections` maps a name in the taps, such as `attn_q`, to its tensor's name."""
         targets = {
@@ -108,7 +101,7 @@ def quantize_layers(
             if not saved.has(name)
         }
         if targets:
-            round_parts(targets, *map(parts_of, streams))
+            round_parts(targets, *map(parts_of, runners))
         for projection, name in projections.items():
             if projection in targets:
                 saved.save_array(name, targets[projection].blocks)
@@ -116,20 +109,16 @@ def quantize_layers(
             result[name] = Tensor.from_blocks(like.format, like.shape, read, like.sources)
             current[name] = result[name]
 
-    def round_layer(layer: int) -> None:
-        names = [name for name in wanted if layer_of(name) == layer]
-        projections = {split_layer(name)[1].removesuffix(".weight"): name for name in names}
-        round_tensors(projections, partial(Stream.inputs, weights=LayerWeights(source, layer)))
-        weights = LayerWeights(rounded, layer)
-        for stream in streams:
-            stream.advance(weights)
-
-    with progress_bar("Quantizing", len(spec.layers) + 1, "layers", progress) as bar:
-        for layer in range(len(spec.layers)):
-            with naming_place(f"In layer {layer}", ArgumentError):
-                round_layer(layer)
-            bar.update()
-        if head is not None and head in wanted:
-            round_tensors({"output": head}, head_inputs)
+    with progress_bar("Quantizing", len(source.spec.layers) + 1, "layers", progress) as bar:
+        for weights in source.layers(bar.update):
+            names = [name for name in wanted if layer_of(name) == weights.number]
+            own = {split_layer(name)[1].removesuffix(".weight"): name for name in names}
+            with naming_place(f"In layer {weights.number}", ArgumentError):
+                round_tensors(own, partial(Runner.inputs, weights=weights))
+                weights = rounded.layer(weights.number)
+                for runner in runners:
+                    runner.advance(weights)
+        del weights
+        round_tensors({k: name for k, name in heads.items() if name in wanted}, Runner.head_inputs)
         bar.update()
     return result

@@ -1,7 +1,4 @@
-"""Where a model's weights can be changed without changing its function, read off its spec.
-
-Changing the channels that a tensor reads or writes. The work is done when it is read.
-"""
+"""Where a model's weights can change without changing its function, and lazily making a change."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

@@ -1,10 +1,9 @@
 """A model's weights in mapped files, packed in the layout that products read.
 
 Sampling needs these. Each new token must pass every layer before the next can be chosen, so a layer
-is read hundreds of times, for few tokens each time. Decoding it as a stream does would be too slow.
+is read hundreds of times, for few tokens each time. Decoding it each time would be too slow.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -14,14 +13,14 @@ import jax
 import numpy as np
 
 from q7x2.inference.batches import scratch_array
-from q7x2.inference.layered import StreamedModel
+from q7x2.inference.streaming import StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.io.slices import slice_reader
 from q7x2.io.tensor import Tensor
-from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
-from q7x2.models.loading import layer_tensors
+from q7x2.models.expected import expected_in_layer, expected_outside_layers
+from q7x2.models.loading import alike_layers, outer_tensors, weight_count
 from q7x2.models.recipes import is_quantizable
-from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.banks import Bank, Stack
 from q7x2.models.weights.tensor_spec import TensorSpecs
 from q7x2.quants.array import QuantizedArray
@@ -36,31 +35,22 @@ PIECE_WEIGHTS = 1 << 23  # encoded at once
 
 def mapped_bytes(spec: ModelSpec) -> int:
     """About the size of `mapped_weights`."""
-    return _weight_count(spec) * BLOCK_BYTES // BLOCK_WEIGHTS
+    return weight_count(spec) * BLOCK_BYTES // BLOCK_WEIGHTS
 
 
 def mapped_weights(model: StreamedModel, *, progress: bool = False) -> tuple[Stack, list[Stack]]:
     """The tensors outside the layers, and each layer's: NumPy arrays, marked for the fast path."""
     spec = model.spec
     layers: dict[int, Stack] = {}
-    alike: dict[tuple[LayerSpec, tuple[str, ...]], dict[int, Mapping[str, Tensor]]] = {}
-    for number, layer in enumerate(spec.layers):
-        own = layer_tensors(model.tensors, layer, number)
-        alike.setdefault((layer, tuple(own)), {})[number] = own
-    expected = expected_outside_layers(spec)
-    outside = {name: model.tensors[name] for name in expected if name in model.tensors}
-    with progress_bar("Loading", _weight_count(spec), "weights", progress) as bar:
+    with progress_bar("Loading", weight_count(spec), "weights", progress) as bar:
         writer = _Writer(model.scratch, bar.update)
-        (outer,) = writer.stacks([outside], expected)
-        for (layer, _), members in alike.items():
+        (outer,) = writer.stacks(
+            [outer_tensors(spec, model.tensors)], expected_outside_layers(spec)
+        )
+        for layer, members in alike_layers(spec, model.tensors):
             stacks = writer.stacks(list(members.values()), expected_in_layer(layer))
             layers |= dict(zip(members, stacks, strict=True))
     return outer, [layers[number] for number in sorted(layers)]
-
-
-def _weight_count(spec: ModelSpec) -> int:
-    matrices = (each for each in expected_tensors(spec).values() if each.is_matrix)
-    return sum(math.prod(each.shape) for each in matrices)
 
 
 class _Writer:

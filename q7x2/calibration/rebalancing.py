@@ -1,6 +1,4 @@
-"""Rebalancing a whole model: first the rotations, which need no text, and then the scales.
-
-Rotating the residual stream and the value heads.
+"""Rebalancing a model: rotations of its residual stream and value heads, before any `scales`.
 
 A rotation turns a few large weights among many small ones into weights of like size. If a matrix
 writes `R @ x` instead of `x`, those that read it must have their rows multiplied by `R` too.
@@ -28,8 +26,9 @@ from q7x2.io.gguf.rebalanced import KEY
 from q7x2.io.names import in_draft_layers, in_layer
 from q7x2.io.spellings.prefixes import is_beside
 from q7x2.io.tensor import Tensor
+from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.spec import ModelSpec
-from q7x2.models.vision.bindings import TowerBindings
+from q7x2.models.vision.spec import TowerSpec
 from q7x2.models.weights.wiring import Link
 
 
@@ -73,7 +72,7 @@ class Rebalancing:
         result = with_rotated_heads(tensors, self.links)
         return with_rotated_stream(result, self._spec) if self.rotates_stream else result
 
-    def tower_tensors(self, tower: TowerBindings) -> dict[str, Tensor]:
+    def tower_tensors(self, tower: Bindings[TowerSpec]) -> dict[str, Tensor]:
         """A tower's tensors, such that its output fits the rebalanced model's stream."""
         if not self.rotates_stream:
             return tower.tensors

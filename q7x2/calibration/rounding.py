@@ -18,7 +18,7 @@ from q7x2.calibration.hessians import sum_hessians
 from q7x2.inference.batches import scratch_array
 from q7x2.inference.parts import ALL_EXPERTS, Names, Part
 from q7x2.io.names import EXPERTS_SUFFIX
-from q7x2.io.slices import slice_reader
+from q7x2.io.slices import SLAB_WEIGHTS, slice_reader
 from q7x2.io.tensor import Tensor
 from q7x2.quants.formats.table import byte_count
 from q7x2.quants.products.floats import matmul
@@ -42,7 +42,6 @@ TOLERANCE = 1.02
 # may be busy elsewhere. So this multiple of the median channel's power is added to every channel's.
 # An expert's hidden channels, which its down projection reads, vary the most between texts.
 EXPERT_INPUT_RIDGE, EXPERT_HIDDEN_RIDGE = 0.5, 2.0
-SLAB_WEIGHTS = 1 << 25  # of a matrix that are held in float32 at once
 HESSIAN_VALUES = 1 << 26  # threads work side by side while their Hessians are this small together
 _DOWN = f"ffn_down{EXPERTS_SUFFIX}"
 
@@ -121,7 +120,7 @@ def round_parts(
 ) -> None:
     """Round the `targets`, which are given by their projections' names, such as `attn_q`.
 
-    The parts are those of `Stream.inputs`: on the tokens to learn from, and on those that choose
+    The parts are those of `Runner.inputs`: on the tokens to learn from, and on those that choose
     the shrinkages.
     """
     experts = {name: each for name, each in targets.items() if name.endswith(EXPERTS_SUFFIX)}

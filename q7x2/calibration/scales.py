@@ -9,7 +9,6 @@ really follows the block's largest weights, so the scales are then refined for t
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,15 +16,13 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
-from q7x2.calibration.backward import backward
+from q7x2.calibration.backward import backward, check_gradient
 from q7x2.calibration.hessians import sum_hessians
 from q7x2.calibration.links import changed
 from q7x2.calibration.sensitivity import Fisher, adding_fisher, read_rows
-from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch
-from q7x2.inference.layered import StreamedModel
+from q7x2.inference.streaming import StreamedModel
 from q7x2.io.names import EXPERTS_SUFFIX, split_layer
-from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
 from q7x2.models.weights.wiring import Link
 from q7x2.quants.quantizers.hessian import RIDGE
@@ -52,21 +49,19 @@ def measure_scales(
     """Each link, with the scales `[experts or 1, channels]` for its readers' columns."""
     left, random = list(links), np.random.default_rng(seed)
     readers = {split_layer(reader)[1]: 1 for link in links for reader in link.readers}
-    with progress_bar("Rebalancing", 2 * len(model.spec.layers), "layers", progress) as bar:
-        parts = backward(model, batches, seed, bar.update)
-        for prefix, own_parts in groupby(parts, lambda part: part.prefix):
-            fishers: dict[str, Fisher] = {}
-            costs: dict[str, np.ndarray] = {}
-            for part in own_parts:
-                # The head's tiles all have the same input, and an expert has too few tokens.
-                wanted = {} if costs or part.expert is not None else readers
-                hessians = sum_hessians(adding_fisher(fishers, model, part), wanted)
-                for names, (hessian,) in hessians.items():
-                    cost = np.asarray(_after_feedback(hessian))
-                    costs |= {prefix + name: cost for name in names}
-            for link in [link for link in left if f"{link.readers[0]}.weight" in fishers]:
-                left.remove(link)
-                yield link, _link_scales(link, model.tensors, fishers, costs, random)
+    for prefix, parts in backward(model, batches, seed, "Rebalancing", progress):
+        fishers: dict[str, Fisher] = {}
+        costs: dict[str, np.ndarray] = {}
+        for part in parts:
+            # The head's tiles all have the same input, and an expert has too few tokens.
+            wanted = {} if costs or part.expert is not None else readers
+            hessians = sum_hessians(adding_fisher(fishers, model, part), wanted)
+            for names, (hessian,) in hessians.items():
+                cost = np.asarray(_after_feedback(hessian))
+                costs |= {prefix + name: cost for name in names}
+        for link in [link for link in left if f"{link.readers[0]}.weight" in fishers]:
+            left.remove(link)
+            yield link, _link_scales(link, model.tensors, fishers, costs, random)
 
 
 def with_scales(
@@ -94,8 +89,8 @@ def _link_scales(
 ) -> np.ndarray:
     # A router is never quantized.
     names = [f"{reader}.weight" for reader in link.readers if "ffn_gate_inp" not in reader]
-    if not all(np.isfinite(fishers[name].rows).all() for name in names):
-        raise ArgumentError(f"The gradient at {link.readers[0]} is NaN or infinite.")
+    for name in names:
+        check_gradient(link.readers[0], fishers[name].rows)
 
     def sample(name: str, shares: np.ndarray, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Rows that are drawn by their `shares` of the cost, and what each then stands for."""

@@ -1,8 +1,6 @@
-"""Calibration text that the model writes itself.
+"""Calibration text that the model writes itself, at any size.
 
-Sampling many texts from a model of any size, one layer at a time.
-
-Every step takes one token of every text through all the layers. Weights and caches lie in mapped
+Every step takes one token of every text through the runner. Weights and KV caches lie in mapped
 files. A CPU works on those in place, and the system keeps as much of them in memory as there is
 room for. An accelerator holds them all if they fit, and otherwise gets one layer's at a time.
 """
@@ -13,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,17 +24,16 @@ from q7x2.arguments import checked_count
 from q7x2.calibration import openings
 from q7x2.calibration.mapped import mapped_bytes, mapped_weights
 from q7x2.errors import ArgumentError, SourceError
-from q7x2.inference.batches import scratch_array
-from q7x2.inference.layered import StreamedModel, as_model
+from q7x2.inference.batches import Batch, scratch_array
+from q7x2.inference.runner import Past, Runner
 from q7x2.inference.sampling import Sampler
+from q7x2.inference.streaming import ResidentModel, StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.models.cache import Cache, init_cache
-from q7x2.models.layers.block import block
 from q7x2.models.layers.head import head
-from q7x2.models.layers.inputs import embed, positions_of
 from q7x2.models.mixers import MixerSpec, mixer_for
 from q7x2.models.pages import Store
-from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request
 from q7x2.models.weights.banks import Stack
 from q7x2.tokenizer import Tokenizer
@@ -154,103 +152,75 @@ def _accelerator_bytes() -> float:
 
 
 class _Writer:
-    """A model's weights in Q8_0, and each layer's part of the cache for a batch of texts."""
+    """A model's weights in Q8_0, and the `LayerCaches` of a batch of texts."""
 
     def __init__(self, model: StreamedModel, rows: int, length: int, progress: bool) -> None:
-        self._spec, self._dtype = model.spec, model.dtype
-        self._outer, self._layers = mapped_weights(model, progress=progress)
         # These caches are of a model without layers. They say how stores are laid out.
-        self._cache = init_cache(as_model(model), rows, length, dtype=_STORAGE)
-        self._one_token = init_cache(as_model(model), rows, 1, dtype=_STORAGE, page_size=1)
-        self._stores = self._empty_stores(model)
+        self._cache = init_cache(model.weightless, rows, length, dtype=_STORAGE)
+        self._one_token = init_cache(model.weightless, rows, 1, dtype=_STORAGE, page_size=1)
+        self._mixers = [layer.mixer for layer in model.spec.layers]
+        held: Any = *mapped_weights(model, progress=progress), self._empty_stores(model.scratch)
         self._is_resident = sampling_bytes(model.spec, rows, length) <= _accelerator_bytes()
-        if self._is_resident:
-            held = self._outer, self._layers, self._stores
-            self._outer, self._layers, self._stores = jax.device_put(held)
+        outer, layers, self._stores = jax.device_put(held) if self._is_resident else held
+        self._model = ResidentModel(model.spec, model.dtype, outer, [(x, None) for x in layers])
+        self._position, self._shared = 0, dict[int, Store]()
 
     def step(
         self, tokens: np.ndarray, position: int, sampler: Sampler, seeds: np.ndarray
     ) -> np.ndarray:
-        """Take in each text's token at `position`, and draw the next. Position 0 starts anew."""
-        cache = replace(self._cache, lengths=jax.device_put(np.full_like(tokens, position)))
-        x, per_layer_inputs = _embed(self._spec, self._dtype, self._outer, tokens)
-        arrays = self._outer.arrays
-        lent: dict[int, Any] = {}
-        for number, (spec, weights) in enumerate(zip(self._spec.layers, self._layers, strict=True)):
-            mixer = mixer_for(spec.mixer)
-            owner = number if mixer.borrows is None else mixer.borrows
-            past = self._spec.layers[owner].mixer, self._stores[owner], lent.get(owner)
-            per_layer_input = None if per_layer_inputs is None else per_layer_inputs[number]
-            x, entries = _layer(spec, *past, weights, arrays, cache, x, per_layer_input)
-            if mixer.lends is None:
-                self._remember(number, entries, cache, position)
-            else:  # those that borrow must see its store as it was
-                lent[number] = entries
-        drawn = np.asarray(_draw(self._spec, self._outer, x, sampler, seeds, np.int32(position)))
-        for number, entries in lent.items():
-            self._remember(number, entries, cache, position)
+        """Run each text's token at `position`, and draw the next. Position 0 starts anew."""
+        model, self._position = self._model, position
+        self._cache = replace(self._cache, lengths=jax.device_put(np.full_like(tokens, position)))
+        x = Runner(model, [Batch(tokens[:, None], np.ones_like(tokens))], self).run().states[0]
+        drawn = np.asarray(_draw(model.spec, model.outer, x, sampler, seeds, np.int32(position)))
+        while self._shared:
+            self._write(*self._shared.popitem())
         if (drawn < 0).any():
             raise SourceError(
                 "The model's logits are not finite. Its weights may be damaged, or too large "
-                f"for {self._dtype} activations."
+                f"for {model.dtype} activations."
             )
         return drawn
 
-    def _remember(self, number: int, entries: Store, cache: Cache, position: int) -> None:
+    def past(self, number: int) -> Past:
+        owner = mixer_for(self._mixers[number]).borrows
+        owner = number if owner is None else owner
+        return Past(self._stores[owner], self._cache, self._mixers[owner])
+
+    def add(self, number: int, entries: Store) -> None:
+        if mixer_for(self._mixers[number]).lends is None:
+            self._write(number, entries)
+        else:  # the layers that share its store must see it as it was
+            self._shared[number] = entries
+
+    def _write(self, number: int, entries: Store) -> None:
         """Add a layer's new entries to its store.
 
         XLA cannot write to a mapped file. So the mixer fills a store that has room for one token,
         which is copied into place. Where an array has the tokens' places, each row has a run of
         them along one axis. Any other array is a state, and is replaced whole.
         """
-        mixer, store = self._spec.layers[number].mixer, self._stores[number]
+        mixer, store = self._mixers[number], self._stores[number]
         if self._is_resident:
-            self._stores[number] = _updated(mixer, store, entries, cache)
+            self._stores[number] = _updated(mixer, store, entries, self._cache)
             return
         for name, new in jax.device_get(_updated(mixer, None, entries, self._one_token)).items():
             places = tuple(
-                slice(position % (whole // part), None, whole // part)
+                slice(self._position % (whole // part), None, whole // part)
                 for whole, part in zip(store[name].shape, new.shape, strict=True)
             )
             np.copyto(store[name][places], new)
 
-    def _empty_stores(self, model: StreamedModel) -> list[Any]:
+    def _empty_stores(self, scratch: Path | None) -> list[Any]:
         """Layers with equal mixers share their files, since a process may open only so many."""
-        mixers, stores = [layer.mixer for layer in model.spec.layers], {}
+        mixers, stores = self._mixers, {}
         for mixer, count in Counter(mixers).items():
             shapes = jax.eval_shape(partial(mixer_for(mixer).empty_store, count), self._cache)
             stores[mixer] = {
-                name: list(scratch_array((count, 1, *each.shape[1:]), each.dtype, model.scratch))
+                name: list(scratch_array((count, 1, *each.shape[1:]), each.dtype, scratch))
                 for name, each in shapes.items()
             }
         return [{name: own.pop() for name, own in stores[mixer].items()} for mixer in mixers]
-
-
-@xla.repeatable_jit(0, 1)
-def _embed(spec: ModelSpec, dtype: str, outer: Stack, tokens: Array) -> tuple[Array, Any]:
-    """The first layer's input, and each layer's per-layer input if there are any."""
-    mask = jnp.ones((len(tokens), 1), bool)
-    x, per_layer_inputs, _ = embed(spec, outer, tokens[:, None], mask, Request(), dtype)
-    return x, None if per_layer_inputs is None else jnp.unstack(per_layer_inputs, axis=2)
-
-
-@xla.repeatable_jit(0, 1)
-def _layer(
-    spec: LayerSpec,
-    owner: MixerSpec,
-    store: Store,
-    borrowed: Store | None,
-    weights: Stack,
-    outer_arrays: dict[str, Array],
-    cache: Cache,
-    x: Array,
-    per_layer_input: Array | None,
-) -> tuple[Array, Store]:
-    """One step of a layer, which remembers what the mixer `owner` has put in `store`."""
-    positions = positions_of([spec], outer_arrays, 1, jnp.ones_like(cache.lengths), cache)
-    past = mixer_for(owner).view(store, 0, cache)
-    given = {"past": past, "borrowed": borrowed, "per_layer_input": per_layer_input}
-    return block(spec, weights, 0, x, positions, Request(), **given)[:2]
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -9,7 +9,6 @@ One backward pass gives those sums for every matrix, a layer at a time.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import jax
@@ -18,13 +17,11 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
-from q7x2.calibration.backward import backward
-from q7x2.errors import ArgumentError
+from q7x2.calibration.backward import backward, check_gradient
 from q7x2.inference.batches import Batch
-from q7x2.inference.layered import StreamedModel
 from q7x2.inference.parts import Part, Rows, finish
+from q7x2.inference.streaming import StreamedModel
 from q7x2.io.names import EMBEDDING, HEAD
-from q7x2.io.progress import progress_bar
 from q7x2.io.slices import slice_reader
 from q7x2.io.tensor import Tensor
 from q7x2.quants.codec import decode_in_pieces
@@ -47,18 +44,14 @@ def measure_fisher(
     model: StreamedModel, batches: Sequence[Batch], seed: int, *, progress: bool = False
 ) -> Iterator[tuple[str, Fisher]]:
     """Each matrix's GGUF name and sums. A layer's come as soon as the pass has left it."""
-    tokens = sum(int(batch.lengths.sum()) for batch in batches)
+    tokens = sum(batch.tokens for batch in batches)
     outside: dict[str, Fisher] = {}  # a tied embedding is met at both ends of the pass
-    with progress_bar(
-        "Measuring sensitivity", 2 * len(model.spec.layers), "layers", progress
-    ) as bar:
-        parts = backward(model, batches, seed, bar.update)
-        for prefix, own_parts in groupby(parts, lambda part: part.prefix):
-            totals = {} if prefix else outside
-            for part in own_parts:
-                finish(adding_fisher(totals, model, part))
-            if prefix:
-                yield from _per_token(totals.items(), tokens)
+    for prefix, parts in backward(model, batches, seed, "Measuring sensitivity", progress):
+        totals = {} if prefix else outside
+        for part in parts:
+            finish(adding_fisher(totals, model, part))
+        if prefix:
+            yield from _per_token(totals.items(), tokens)
     yield from _per_token(outside.items(), tokens)
 
 
@@ -138,7 +131,5 @@ def _sums(x: Array, gradient: Array, heads: int) -> tuple[Array, Array]:
 
 def _per_token(totals: Iterable[tuple[str, Fisher]], tokens: int) -> Iterator[tuple[str, Fisher]]:
     for name, (rows, columns) in totals:
-        if not np.isfinite(rows).all():
-            projection = name.removesuffix(".weight")
-            raise ArgumentError(f"The gradient at {projection} is NaN or infinite.")
+        check_gradient(name, rows)
         yield name, Fisher(rows / tokens, columns / tokens)

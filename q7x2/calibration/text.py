@@ -1,11 +1,4 @@
-"""From text files to chunks of token ids, cut as llama.cpp cuts them.
-
-Tokenizing a long text a little at a time, to the same ids as in one piece.
-
-A tokenizer takes about 200 bytes of memory for each character that it is given at once. Languages
-have no common place at which a text can be cut without changing its tokens. So windows of text
-overlap, and are joined at a token in the middle of the overlap, far from either cut.
-"""
+"""From text files to chunks of token ids, cut as llama.cpp cuts them."""
 
 import os
 from array import array
@@ -27,6 +20,7 @@ from q7x2.tokenizer import Tokenizer
 _SMALL_TEXT_BYTES = 2 << 20  # `spread_chunks` tokenizes up to this much whole, in a few seconds
 _LEAST_KEPT_BYTES = 256 << 10  # of a larger text
 _KEPT_BYTES_PER_TOKEN = 32  # several times what a token takes, in any language
+_OVERLAP = 512  # characters
 _PASSAGE_BLOCKS = 4  # of plain text, kept or skipped together: several chunks' worth
 
 
@@ -173,11 +167,13 @@ def _without_last_newline(blocks: Iterable[str]) -> Iterator[str]:
         yield block if following else block.removesuffix("\n")
 
 
-_OVERLAP = 512  # characters
-
-
 def token_runs(encode: Callable[[str], list[int]], blocks: Iterable[str]) -> Iterator[list[int]]:
-    """Consecutive parts of `encode("".join(blocks))`. Blocks are read only as they are needed."""
+    """Consecutive parts of `encode("".join(blocks))`. Blocks are read only as they are needed.
+
+    A tokenizer takes about 200 bytes for each character that it is given at once, and languages
+    have no common place to cut a text without changing its tokens. So windows of text overlap, and
+    are joined at a token in the middle of the overlap, far from either cut.
+    """
     blocks = iter(blocks)
     window = next(blocks, "")
     ids = encode(window)  # of the window

@@ -52,22 +52,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _reporting_failures(arguments: Sequence[str]) -> int:
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
-        try:
-            with checked_output():
-                return _run(arguments)
-        except Error as error:
-            note(f"error: {error}")
-        except KeyboardInterrupt:
-            note("interrupted")
-            return INTERRUPTED
-        except BrokenPipeError:  # a reader such as `head` has all that it wants
-            pass
-        except Exception as error:
-            if not (isinstance(error, MemoryError) or _XLA_OUT_OF_MEMORY.search(str(error))):
-                raise
-            note("error: Out of memory. Use a smaller model or format, or fewer tokens.")
+    usual, warnings.showwarning = warnings.showwarning, _show_warning
+    try:
+        with checked_output():
+            return _run(arguments)
+    except Error as error:
+        note(f"error: {error}")
+    except KeyboardInterrupt:
+        note("interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:  # a reader such as `head` has all that it wants
+        pass
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or _XLA_OUT_OF_MEMORY.search(str(error))):
+            raise
+        note("error: Out of memory. Use a smaller model or format, or fewer tokens.")
+    finally:
+        warnings.showwarning = usual
     return 1
 
 
@@ -105,7 +106,7 @@ def _parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
         module.add_arguments(command)
         if command.get_default("quiet") is None:  # `dump` has a wider one of its own
             command.add_argument("--quiet", action="store_true", help="show no progress")
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, refuse=command.error)
     return parser
 
 

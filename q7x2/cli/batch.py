@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,8 @@ from q7x2.io.progress import announce
 
 if TYPE_CHECKING:
     from q7x2.conversion.batch.jobs import Job
-    from q7x2.conversion.batch.plans import Prospect
-    from q7x2.conversion.batch.run import Batch, Outcome
+    from q7x2.conversion.batch.plans import JobPlan
+    from q7x2.conversion.batch.run import BatchRun, Outcome
 
 EXAMPLE = "q7x2 batch examples/jobs.toml --shard 1/2"
 
@@ -30,23 +29,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from q7x2.conversion.batch.jobs import read_jobs
-    from q7x2.conversion.batch.plans import prospect, total_needs
-    from q7x2.conversion.batch.run import Batch
+    from q7x2.conversion.batch.plans import plan_job, total_needs
+    from q7x2.conversion.batch.run import BatchRun
     from q7x2.conversion.estimate import check_room
 
-    batch = Batch(read_jobs(options.jobs), expand_home(options.jobs), overwrite=options.overwrite)
+    batch = BatchRun(
+        read_jobs(options.jobs), expand_home(options.jobs), overwrite=options.overwrite
+    )
     jobs = batch.shard(*options.shard)
-    foresee = partial(prospect, overwrite=options.overwrite, check_edits=options.dry_run)
-    prospects = list(map(foresee, jobs))
+    foresee = partial(plan_job, overwrite=options.overwrite, check_edits=options.dry_run)
+    plans = list(map(foresee, jobs))
     if options.dry_run:
-        return _show_prospects(prospects)
+        return _show_plans(plans)
 
-    check_room(total_needs(prospects))
+    check_room(total_needs(plans))
     batch.write_manifest()
     outcomes = []
     for number, job in enumerate(jobs, 1):
-        with warnings.catch_warnings():  # or a warning that two jobs share would show only once
-            outcome = batch.run(job, partial(_announce, f"[{number}/{len(jobs)}] {job.name}"))
+        outcome = batch.run(job, partial(_announce, f"[{number}/{len(jobs)}] {job.name}"))
         if outcome.status == "failed":
             common.note(f"error: {job.name}: {outcome.record['error']}")
         outcomes.append(outcome)
@@ -70,24 +70,24 @@ def _announce(heading: str, is_metadata_only: bool) -> None:
     announce(f"{heading}: new metadata only" if is_metadata_only else heading)
 
 
-def _show_prospects(prospects: Sequence["Prospect"]) -> int:
+def _show_plans(plans: Sequence["JobPlan"]) -> int:
     from q7x2.conversion.batch.plans import total_needs
-    from q7x2.conversion.estimate import warn_of_room
+    from q7x2.conversion.estimate import check_room
 
     header = ("job", "would", "MB", "bits/weight", "memory", "source", "settings")
-    common.show(str(Table(list(map(_prospect_row, prospects)), header)))
-    for job, action, _, _, error in prospects:
+    common.show(str(Table(list(map(_plan_row, plans)), header)))
+    for job, action, _, _, error in plans:
         if error is not None:
             common.note(f"{'error' if action == 'fail' else 'warning'}: {job.name}: {error}")
-    if needs := total_needs(prospects):
+    if needs := total_needs(plans):
         places = (f"{in_units(size)} in {path}" for path, size in needs)
         common.show(f"Needs {', '.join(places)}")
-        warn_of_room(needs)
-    return int(any(each.action == "fail" for each in prospects))
+        check_room(needs, only_warn=True)
+    return int(any(each.action == "fail" for each in plans))
 
 
-def _prospect_row(prospect: "Prospect") -> Row:
-    job, action, record, result, _ = prospect
+def _plan_row(plan: "JobPlan") -> Row:
+    job, action, record, result, _ = plan
     figures = _figures(result.to_dict() if result else record if action == "skip" else None)
     memory = in_units(result.peak_memory or 0) if result and action == "run" else ""
     return job.name, action, *figures, memory, job.source, _settings(job)
@@ -106,7 +106,7 @@ def _settings(job: "Job") -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def _show_outcomes(outcomes: Sequence["Outcome"], batch: "Batch") -> None:
+def _show_outcomes(outcomes: Sequence["Outcome"], batch: "BatchRun") -> None:
     header = ("job", "status", "MB", "bits/weight", "seconds", "KL divergence")
     rows: list[Row] = []
     for job, status, record in outcomes:

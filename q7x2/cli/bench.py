@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from q7x2.inference.speed import measure_speed
 
-    model = common.load_model(options)
+    model = common.load_model(common.open_model(options), options)
     speed = measure_speed(
         model, options.prompt_tokens, options.new_tokens, options.repeats, progress=True
     )

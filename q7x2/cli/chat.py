@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    tokenizer = q7x2.load_tokenizer(options.source)
-    if tokenizer.chat_template is None:  # found out before the weights are read
+    source = common.open_model(options)
+    if source.tokenizer.chat_template is None:  # found out before the weights are read
         raise q7x2.UnsupportedError("The model has no chat template. Use q7x2 generate.")
-    model = common.load_model(options)
-    chat = q7x2.Chat(model, tokenizer, system=options.system, **sampling_settings(options))
+    model = common.load_model(source, options)
+    chat = q7x2.Chat(model, source.tokenizer, system=options.system, **sampling_settings(options))
     opening, is_typed = len(chat.messages), sys.stdin is not None and sys.stdin.isatty()
     if is_typed:
         common.note(HELP)

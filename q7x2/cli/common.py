@@ -5,19 +5,17 @@ import json
 import math
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import q7x2
 from q7x2.caches import cache_folder
+from q7x2.errors import naming_place
 from q7x2.io.terminal import printable
 
 if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
     from jax.sharding import Mesh
 
-    from q7x2.inference.layered import StreamedModel
+    from q7x2.source import Source
 
 
 def add_source(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
@@ -59,47 +57,49 @@ def add_model(
     )
 
 
+def add_text(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    add = parser.add_argument
+    add(
+        "-f",
+        "--file",
+        metavar="TEXT",
+        dest="texts",
+        action="append",
+        required=required,
+        help="plain text, or JSON Lines of chats; repeat it for several files",
+    )
+    add("--chunks", metavar="N", type=count, help="use the first N chunks; default all")
+    add("--ctx", metavar="N", type=count, default=512, help="tokens a chunk; default 512")
+    add("--parse-special", action="store_true", help="read control tokens' names in plain text")
+
+
 def add_output(parser: argparse.ArgumentParser, what: str, *, required: bool = True) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", required=required, help=what)
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
 
 
-def load_model(options: argparse.Namespace) -> "q7x2.Model":
-    source, adapter = _adapted(options.source, options.lora)
-    model = q7x2.load(
-        source,
-        options.quant,
-        options.dtype,
-        options.mesh,
-        precision=options.precision,
-        allow_requantize=options.allow_requantize,
-        progress=True,
-    )
-    return model if adapter is None else adapter.apply(model)
+def open_model(options: argparse.Namespace) -> "Source":
+    """The source with its adapter. A model that cannot run is refused before any download."""
+    from q7x2.source import open_source
+
+    source = open_source(options.source, options.lora)
+    source.bindings.complete()
+    return source
 
 
-def load_tower(source: str, options: argparse.Namespace) -> "q7x2.Tower":
+def model_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `load` and `open_streamed`."""
+    names = "quant", "dtype", "mesh", "precision", "allow_requantize"
+    return {name: getattr(options, name) for name in names}
+
+
+def load_model(source: "Source", options: argparse.Namespace) -> "q7x2.Model":
+    return q7x2.load(source, **model_settings(options), progress=True)
+
+
+def load_tower(source: "str | Source", options: argparse.Namespace) -> "q7x2.Tower":
     return q7x2.load_tower(
         source, dtype=options.dtype, precision=options.precision, mesh=options.mesh
-    )
-
-
-def open_model(
-    options: argparse.Namespace, scratch: Path | None = None
-) -> "AbstractContextManager[StreamedModel]":
-    """The same model as `load_model`'s, to be read a layer at a time in a `with` block."""
-    from q7x2.inference.layered import open_streamed
-
-    source, adapter = _adapted(options.source, options.lora)
-    return open_streamed(
-        source,
-        options.quant,
-        options.dtype,
-        options.mesh,
-        precision=options.precision,
-        allow_requantize=options.allow_requantize,
-        adapter=adapter,
-        scratch=scratch,
     )
 
 
@@ -119,10 +119,8 @@ def mesh_shape(text: str) -> dict[str, int]:
             raise argparse.ArgumentTypeError(f"{part!r} is not AXIS=N, such as model=4")
         if name in shape:
             raise argparse.ArgumentTypeError(f"the axis {name!r} is given twice")
-        try:
+        with naming_place(f"the size of the axis {name!r}", argparse.ArgumentTypeError):
             shape[name] = count(size)
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentTypeError(f"the size of the axis {name!r}: {error}") from None
     return shape
 
 
@@ -139,14 +137,6 @@ def make_mesh(shape: dict[str, int]) -> "Mesh":
         )
     types = (jax.sharding.AxisType.Auto,) * len(shape)
     return jax.make_mesh(tuple(shape.values()), tuple(shape), types, devices=devices[:needed])
-
-
-def _adapted(source: str, lora: str | None) -> tuple[Any, "q7x2.Lora | None"]:
-    if lora is None:
-        return source, None
-    from q7x2.conversion.adapters import source_and_adapter
-
-    return source_and_adapter(source, lora)
 
 
 def show(text: str, end: str = "\n") -> None:

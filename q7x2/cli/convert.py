@@ -1,10 +1,13 @@
 """Write a model as a GGUF file, quantized or not."""
 
 import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import q7x2
 from q7x2.cli import common
-from q7x2.conversion.options import parse_size
+from q7x2.conversion.sizes import parse_size
 from q7x2.errors import ArgumentError, Error
 from q7x2.io.display import Row, Table, in_units
 from q7x2.io.terminal import printable
@@ -86,17 +89,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("splitting").add_argument
     add("--split-max-tensors", metavar="N", type=common.count, help="tensors in a shard")
     add("--split-max-size", metavar="SIZE", type=size, help="data in a shard: 500M, 4G, 2GiB")
-    parser.set_defaults(refuse=parser.error)
 
 
 def run(options: argparse.Namespace) -> None:
+    from q7x2.conversion import convert
+    from q7x2.conversion.options import Options
+
     if options.output is None and not options.dry_run:
         options.refuse("-o OUT is required, except in a dry run")
-    if (options.quant, options.size, options.plan, options.base) == (None,) * 4:
-        _check_needs_no_recipe(options)
     flags = {_PARAMETERS.get(name, name): value for name, value in vars(options).items()}
     del flags["run"], flags["refuse"], flags["json"], flags["quiet"]
-    result = q7x2.convert(**flags, progress=True)
+    request = Options(**flags, progress=True)
+    if (options.quant, options.size, options.plan, options.base) == (None,) * 4:
+        request = replace(request, source=_needing_no_recipe(request, options.refuse))
+    result = convert.run(request)
     if options.json:
         common.show_json(result.to_dict())
         return
@@ -106,26 +112,23 @@ def run(options: argparse.Namespace) -> None:
         _show_needs(result)
 
 
-def _check_needs_no_recipe(options: argparse.Namespace) -> None:
-    from q7x2.io.locating import open_headers
+def _needing_no_recipe(request: Any, refuse: Callable[[str], object]) -> Any:
+    """The opened source, if it is of a kind that needs none."""
     from q7x2.io.recognising import is_peft
+    from q7x2.source import open_source
 
     rule = (
         "one of --quant, --size and --plan is required, unless SOURCE is a PEFT adapter or a GGUF "
         "whose metadata alone changes"
     )
-    changes_tensors = options.lora or options.imatrix or options.calibrate or options.pure
-    changes_tensors = changes_tensors or options.tensor_type or options.output_tensor_type
-    changes_tensors = changes_tensors or options.token_embedding_type or options.rebalance
-    edits_only = (options.override_kv or options.chat_template) and not changes_tensors
     try:
-        with open_headers(options.source, tokenizer=False) as source:
-            if not (is_peft(source) or (source.kind == "gguf" and edits_only)):
-                options.refuse(rule)
+        source = open_source(request.source, request.lora)
     except Error as error:
-        if edits_only:
+        if request.edits_only:
             raise
-        options.refuse(printable(f"{rule}. {error}"))
+        return refuse(printable(f"{rule}. {error}"))
+    is_edit = source.container.kind == "gguf" and request.edits_only
+    return source if is_edit or is_peft(source.container) else refuse(rule)
 
 
 def _show_needs(result: "q7x2.Conversion") -> None:

@@ -23,17 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.models.mapping.previewing import check_before_download
     from q7x2.reports.dump_files import checked_folder
 
     folder = checked_folder(options.output, options.overwrite)
-    check_before_download(options.source)
-    tokenizer = q7x2.load_tokenizer(options.source)
+    tokenizer = (source := common.open_model(options)).tokenizer
     steps: int | list[int] = 1 if options.steps is None else options.steps
     if options.then is not None:
         steps = tokenizer.encode(options.then, add_special=False)
     q7x2.dump(
-        common.load_model(options),
+        common.load_model(source, options),
         tokenizer.encode(options.prompt),
         folder,
         taps=options.tap or "*",

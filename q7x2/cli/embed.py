@@ -22,7 +22,8 @@ def run(options: argparse.Namespace) -> None:
     texts = [*options.prompt, *(line for line in lines if line.strip())]
     if not texts:
         raise q7x2.ArgumentError("There is no text to embed. Give -p TEXT, or -f FILE with text.")
-    model, tokenizer = common.load_model(options), q7x2.load_tokenizer(options.source)
+    source = common.open_model(options)
+    model, tokenizer = common.load_model(source, options), source.tokenizer
     vectors = q7x2.embed_texts(model, tokenizer, texts, progress=True)
     if options.json:
         common.show_json(vectors.tolist())

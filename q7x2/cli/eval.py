@@ -3,16 +3,15 @@
 import argparse
 import dataclasses
 import math
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import q7x2
-from q7x2.cli import common, texts
+from q7x2.cli import common
 from q7x2.errors import ArgumentError
 from q7x2.io.display import Row, Table
 
 if TYPE_CHECKING:
-    import numpy as np
+    from q7x2.source import Source
 
 Report = dict[str, Any]  # a source, its size, and the fields of its Evaluation
 
@@ -34,7 +33,7 @@ _COLUMNS = ("perplexity", "kl_divergence", "kl_divergence_p99", "top_agreement")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, several=True)
-    texts.add_text(parser, required=True)
+    common.add_text(parser, required=True)
     parser.add_argument(
         "--reference", metavar="SOURCE", help="a model to compare with, loaded as it is stored"
     )
@@ -42,23 +41,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.inference.evaluation import evaluate_streamed
-    from q7x2.inference.layered import open_streamed
+    from q7x2.inference.evaluation import evaluate_all
+    from q7x2.inference.load import open_streamed
+    from q7x2.source import open_source
 
-    chunks = _shared_chunks(options)
-    with ExitStack() as opened:
-        reference = None
-        if options.reference is not None:
-            stored = open_streamed(options.reference, dtype=options.dtype, mesh=options.mesh)
-            reference = opened.enter_context(stored)
-        each = (argparse.Namespace(**vars(options), source=source) for source in options.sources)
-        models = [opened.enter_context(common.open_model(own)) for own in each]
-        results = evaluate_streamed(models, chunks, reference, progress=True)
-
+    sources = [open_source(location, options.lora) for location in options.sources]
+    stored = None if options.reference is None else open_source(options.reference)
+    chunks = _shared_chunks(sources, stored, options)
+    reference = open_streamed(stored, None, options.dtype, options.mesh) if stored else None
+    models = [open_streamed(source, **common.model_settings(options)) for source in sources]
+    results = evaluate_all(models, chunks, reference, progress=True)
     reports = [
-        {"source": source, "size": _size(source, options)}
+        # With --quant, what is scored is not what the files store.
+        {"source": location, "size": None if options.quant else _size(source)}
         | {key: value for key, value in dataclasses.asdict(result).items() if value is not None}
-        for source, result in zip(options.sources, results, strict=True)
+        for location, source, result in zip(options.sources, sources, results, strict=True)
     ]
     if options.json:
         plain = [{key: _json_value(value) for key, value in each.items()} for each in reports]
@@ -77,34 +74,29 @@ def run(options: argparse.Namespace) -> None:
     common.show(str(_figures_of_several(reports)))
 
 
-def _shared_chunks(options: argparse.Namespace) -> "np.ndarray":
+def _shared_chunks(
+    sources: list["Source"], reference: "Source | None", options: argparse.Namespace
+) -> Any:
     """The text in the first source's ids, which must be the same tokens to the other models."""
     from q7x2.inference.evaluation import check_same_tokens
-    from q7x2.models.mapping.previewing import check_before_download
 
-    first, *others = options.sources
-    for source in filter(None, (*options.sources, options.reference)):
-        check_before_download(source)
-    chunks = texts.read_chunks(options, tokenizer := q7x2.load_tokenizer(first))
-    if options.reference is not None:
-        check_same_tokens(tokenizer, q7x2.load_tokenizer(options.reference), chunks)
-    for other in others:
+    for source in filter(None, (*sources, reference)):
+        source.bindings.complete()
+    tokenizer, cutting = sources[0].tokenizer, (options.texts, options.ctx, options.chunks)
+    chunks = q7x2.text_chunks(tokenizer, *cutting, parse_special=options.parse_special)
+    if reference is not None:
+        check_same_tokens(tokenizer, reference.tokenizer, chunks)
+    for location, other in zip(options.sources[1:], sources[1:], strict=True):
         try:
-            check_same_tokens(tokenizer, q7x2.load_tokenizer(other), chunks)
+            check_same_tokens(tokenizer, other.tokenizer, chunks)
         except ArgumentError:
-            message = f"{other} has another vocabulary than {first}. Evaluate them one at a time."
-            raise ArgumentError(message) from None
+            message = f"{location} has another vocabulary than {options.sources[0]}."
+            raise ArgumentError(f"{message} Evaluate them one at a time.") from None
     return chunks
 
 
-def _size(source: str, options: argparse.Namespace) -> int | None:
-    """The bytes of a source's files, unless what is scored is not as they store it."""
-    from q7x2.io.locating import open_container
-
-    if options.quant is not None:
-        return None
-    with open_container(source) as container:
-        return sum(file.size for file in container.opened)
+def _size(source: "Source") -> int:
+    return sum(file.size for file in source.container.opened)
 
 
 def _json_value(value: Any) -> Any:

@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=common.count,
         help="for each image; fewer are faster and show less detail",
     )
-    parser.set_defaults(refuse=parser.error)
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -66,38 +65,39 @@ def run(options: argparse.Namespace) -> None:
 
     if not options.image and (options.mmproj or options.image_max_tokens):
         options.refuse("--mmproj and --image-max-tokens need --image")
-    model, tokenizer, prompt = (_with_images if options.image else _with_text)(options)
-    reply = single_run(model, prompt, tokenizer=tokenizer, **sampling_settings(options))
+    source = common.open_model(options)
+    model, prompt = (_with_images if options.image else _with_text)(source, options)
+    reply = single_run(model, prompt, tokenizer=source.tokenizer, **sampling_settings(options))
     for piece in reply.text(0, reply.streamed()):
         common.show(piece, end="")
     common.show("")
 
 
-def _with_text(options: argparse.Namespace) -> tuple["q7x2.Model", "q7x2.Tokenizer", Any]:
-    """The model, its tokenizer and the prompt."""
-    model, tokenizer = common.load_model(options), q7x2.load_tokenizer(options.source)
+def _with_text(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", Any]:
+    """The model and the prompt."""
+    model, tokenizer = common.load_model(source, options), source.tokenizer
     if _is_raw(options, tokenizer):
-        return model, tokenizer, tokenizer.encode(options.prompt)
+        return model, tokenizer.encode(options.prompt)
     turns = {"system": options.system, "user": options.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    return model, tokenizer, tokenizer.encode_chat(messages)
+    return model, tokenizer.encode_chat(messages)
 
 
-def _with_images(options: argparse.Namespace) -> tuple["q7x2.Model", "q7x2.Tokenizer", Any]:
+def _with_images(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", Any]:
     """As `_with_text`. The images and the tower are read first, as they fail soonest."""
     from q7x2.inference.image_prompts import content_parts
     from q7x2.models.vision.images import read_image
 
     images = [read_image(path) for path in options.image]
-    tower = common.load_tower(options.mmproj or options.source, options)
-    model, tokenizer = common.load_model(options), q7x2.load_tokenizer(options.source)
+    tower = common.load_tower(options.mmproj or source, options)
+    model, tokenizer = common.load_model(source, options), source.tokenizer
     messages = [{"role": "user", "content": content_parts(options.prompt, len(images))}]
     if options.system is not None:
         messages.insert(0, {"role": "system", "content": content_parts(options.system)})
     is_raw = _is_raw(options, tokenizer)
     text, most = options.prompt if is_raw else messages, options.image_max_tokens
     prompt = q7x2.image_prompt(model, tower, tokenizer, text, images, max_tokens=most, raw=is_raw)
-    return model, tokenizer, prompt
+    return model, prompt
 
 
 def _is_raw(options: argparse.Namespace, tokenizer: "q7x2.Tokenizer") -> bool:

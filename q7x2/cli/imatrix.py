@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 
 import q7x2
-from q7x2.cli import common, texts
+from q7x2.cli import common
 from q7x2.errors import warn
 from q7x2.io.atomic import check_target
-from q7x2.io.paths import expand_home
 
 EXAMPLE = """q7x2 imatrix HuggingFaceTB/SmolLM2-135M-Instruct -f wiki.train.txt -o imatrix.gguf
   q7x2 imatrix mmproj-F16.gguf --image cat.jpg --image receipt.png -o tower.imatrix.gguf
@@ -17,10 +16,9 @@ EXAMPLE = """q7x2 imatrix HuggingFaceTB/SmolLM2-135M-Instruct -f wiki.train.txt 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    texts.add_text(parser, required=False)
+    common.add_text(parser, required=False)
     common.add_output(parser, "the GGUF file to write", required=False)
     add = parser.add_argument
-    add("--calibrate", metavar="TEXT|self", dest="texts", action="append", help="the same as -f")
     add("--seed", type=int, default=0, help="for -f self, with which the model writes the text")
     add("--image", metavar="FILE", action="append", help="measure the vision tower; repeatable")
     add("--image-max-tokens", metavar="N", type=common.count, help="for each image")
@@ -42,7 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print statistics of the result, or of the matrix SOURCE",
     )
     add("--json", action="store_true", help="print those statistics as JSON")
-    parser.set_defaults(refuse=parser.error)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -107,54 +104,15 @@ def _collect_from_images(options: argparse.Namespace) -> "q7x2.Imatrix":
 
 
 def _collect(options: argparse.Namespace) -> "q7x2.Imatrix":
-    from q7x2.calibration.collection import collect_streamed
-    from q7x2.calibration.imatrix_job import Snapshots
-    from q7x2.calibration.self_text import SELF, own_chunks
-    from q7x2.calibration.text import as_whole_texts
-    from q7x2.io.locating import open_container
-    from q7x2.io.resume import digest, fingerprint
-    from q7x2.lora.reading import adapter_files
-    from q7x2.models.mapping.previewing import check_before_download
+    from q7x2.calibration.imatrix_job import write_imatrix_of
 
-    check_before_download(options.source)
-    adapter = [] if options.lora is None else adapter_files(options.lora)
-    with open_container(options.source) as source:
-        inputs = [*options.texts, *source.files, source.folder or options.source, *adapter]
-        check_target(options.output, overwrite=options.overwrite or options.resume, inputs=inputs)
-        weights = [digest(file) for file in (*source.files, *adapter)]
-        settings = source.metadata if source.folder else None  # a GGUF's are in its file
-    snapshots = Snapshots(
+    names = "parse_special", "process_output", "seed", "overwrite", "save_every"
+    return write_imatrix_of(
+        common.open_model(options),
         options.output,
-        fingerprint([weights, settings, (options.quant or "").upper()], sort_keys=True),
-        options.save_every,
-        resume=options.resume,
-        overwrite=options.overwrite,
-        inputs=inputs,
+        options.texts,
+        options.ctx,
+        options.chunks,
+        "yes" if options.resume else "no",
+        **{name: getattr(options, name) for name in names} | common.model_settings(options),
     )
-    earlier = None
-    if options.resume and (path := snapshots.latest()):
-        earlier = snapshots.load(path)
-        common.note(f"Resuming from {path}, after {earlier.chunk_count} chunks.")
-    elif options.resume:
-        common.note("There is nothing to resume, so this run starts at the first chunk.")
-    tokenizer = q7x2.load_tokenizer(options.source)
-    chunks = None if options.texts == [SELF] else texts.read_chunks(options, tokenizer)
-    with common.open_model(options, expand_home(options.output).parent) as model:
-        if chunks is None:
-            chunks = own_chunks(
-                model, tokenizer, options.chunks, options.ctx, options.seed, progress=True
-            )
-        if model.spec.pooling is not None:
-            chunks = as_whole_texts(tokenizer, chunks, chunks.shape[1])[:, 0]
-        imatrix = collect_streamed(
-            model,
-            chunks,
-            snapshots.round_size,
-            datasets=[Path(text).name for text in options.texts],
-            process_output=options.process_output,
-            resume=earlier,
-            after_round=snapshots.update,
-            progress=True,
-        )
-    snapshots.finish(imatrix)
-    return imatrix

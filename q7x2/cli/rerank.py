@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model, tokenizer = common.load_model(options), q7x2.load_tokenizer(options.source)
+    source = common.open_model(options)
+    model, tokenizer = common.load_model(source, options), source.tokenizer
     scores = q7x2.rerank(model, tokenizer, options.query, options.prompt, progress=True)
     if options.json:
         common.show_json(scores.tolist())

@@ -1,6 +1,7 @@
-"""The parts of a conversion that run the model. They save their results, so a rerun continues."""
+"""The stages of calibration, in a conversion. They save their results, so a rerun continues."""
 
 import hashlib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,37 +9,42 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import q7x2
+from q7x2.calibration.images import image_batches
 from q7x2.calibration.layerwise import first_tokens, quantize_layers
 from q7x2.calibration.scales import measure_scales, with_scales
-from q7x2.calibration.self_text import SELF, own_chunks
+from q7x2.calibration.self_text import DEFAULT_CHUNKS, SELF, own_chunks
 from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
 from q7x2.calibration.text import as_whole_texts, evenly_spaced, spread_chunks
-from q7x2.conversion.estimate import (
-    CHUNK_TOKENS,
-    SCALING_CHUNKS,
-    SENSITIVITY_CHUNKS,
-    default_chunks,
-    gradient_chunks,
-)
-from q7x2.conversion.inputs import Opened
+from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.options import MIN_CHUNKS, Sample
 from q7x2.errors import ArgumentError, warn
 from q7x2.inference.batches import Batch, in_batches
 from q7x2.inference.divergence import mean_divergence
-from q7x2.inference.layered import StreamedModel, open_streamed
-from q7x2.io.checkpoint import load_tokenizer
+from q7x2.inference.load import open_streamed
+from q7x2.inference.streaming import StreamedModel, StreamedTower
 from q7x2.io.gguf import rebalanced
-from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.resume import SavedSteps, digest, fingerprint
+from q7x2.io.names import EXPERTS_SUFFIX
+from q7x2.io.paths import expand_home
+from q7x2.io.recognising import is_mmproj
+from q7x2.io.resume import SavedSteps, digest
 from q7x2.io.tensor import Tensor
-from q7x2.models.mapping.bindings import Bindings, bind
-from q7x2.tokenizer import Tokenizer
+from q7x2.models.expected import expected_in_layer
+from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.vision.spec import in_blocks_names
+from q7x2.source import only_describes, open_source
 
 CALIBRATION_KEYS = "q7x2.quantize."  # the prefix of the keys that record a calibration
-HOLD_OUT_EVERY = 8  # one chunk in this many is not learned from, so that results can be tested
+CHUNK_TOKENS = 512  # as in llama-imatrix
+# A backward pass costs several forward ones, so each takes few chunks.
+SENSITIVITY_CHUNKS, SCALING_CHUNKS = 6, 8  # to choose formats, and to rebalance
+# By default, the tokens for each column of the widest Hessian, and the most chunks.
+_ON_CPU, _ON_ACCELERATOR = (12, 48), (64, 1024)
+HOLD_OUT_EVERY = 8  # one chunk or image in this many is not learned from, but tests the results
+_FORMAT_OPTIONS = ("quant", "size", "pure", "tensor_types", "output_type", "embedding_type")
 EMBEDDED_TOKENS = 32, 128  # the lengths of an embedder's texts: sentences, and passages
 
 
@@ -53,20 +59,44 @@ def calibration_keys(sample: Sample, tokens: int) -> dict[str, Any]:
     return {CALIBRATION_KEYS + name: value for name, value in values.items()}
 
 
+def default_chunks(spec: ModelSpec) -> int:
+    """Enough text for the Hessian that needs the most, within what the device does in good time.
+
+    A wider input needs more tokens, and an expert sees only its share of them.
+    """
+    per_column, most = _ON_CPU if jax.default_backend() == "cpu" else _ON_ACCELERATOR
+    tokens = per_column * max(map(_hardest_input, set(spec.layers)))
+    return min(max(math.ceil(tokens / CHUNK_TOKENS), DEFAULT_CHUNKS), most)
+
+
+def _hardest_input(layer: LayerSpec) -> float:
+    """The most columns of a matrix, each divided by the share of the tokens that it sees."""
+    tokens_per_visit = layer.routed.experts / layer.routed.chosen if layer.routed else 1
+    return max(
+        tensor.shape[-1] * (tokens_per_visit if EXPERTS_SUFFIX in name else 1)
+        for name, tensor in expected_in_layer(layer).items()
+        if tensor.is_matrix
+    )
+
+
+def gradient_chunks(chunks: int) -> int:
+    """How many chunks serve feedback between rows. Each keeps every layer's input on disk."""
+    return min(chunks, max(16, chunks // 3), 64)
+
+
 class Calibration(ExitStack):
-    """Runs a checkpoint's model on the sample text, for one conversion.
+    """Runs a source's model on the sample text, for one conversion.
 
     Use it in a `with` block. Nothing is read, run or saved until a method needs it, so it costs
     nothing in a plain conversion. If the block fails, the saved progress stays for a rerun with
-    the same options, the same tokens and the same content in the `inputs`, which are all the files
-    that the conversion reads.
+    the same options, the same tokens and the same content in the files that it reads.
     """
 
-    def __init__(self, opened: Opened, inputs: Sequence[StrPath]) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         super().__init__()
-        self._checkpoint, self._options, self._inputs = opened.checkpoint, opened.options, inputs
-        self._sample, self._show_bars = opened.options.sample, opened.options.progress
-        self._rebalancing = opened.rebalancing
+        self._inputs, self._options, self._sample = inputs, inputs.options, inputs.options.sample
+        self._opened, self._show_bars = inputs.source, inputs.options.progress
+        self._is_tower = is_mmproj(inputs.source.container)
 
     def costs(self, formats: Mapping[str, Sequence[str]]) -> dict[tuple[str, str], float]:
         """The KL divergence that each tensor is predicted to cause in each of its `formats`."""
@@ -82,6 +112,8 @@ class Calibration(ExitStack):
         Those that are `finished` stay as they are. Returns all the tensors, and the keys that
         record the calibration.
         """
+        if self._is_tower:
+            return self._improve_tower(plain)
         (training, held_out), (model, mark) = self._chunks, self._rebalanced
         plain = dict(plain) | {
             name: tensor.encoded(plain[name].format, name)
@@ -93,7 +125,9 @@ class Calibration(ExitStack):
         rounded = quantize_layers(
             replace(model, tensors=tensors),
             plain,
-            in_batches(texts if self._tokenizer.add_bos else [*texts, first_tokens(training)]),
+            in_batches(
+                texts if self._opened.tokenizer.add_bos else [*texts, first_tokens(training)]
+            ),
             in_batches(self._as_inputs(held_out)),
             self._saved,
             for_gradients=self._some_batches(gradient_chunks(self._chunk_count)),
@@ -105,19 +139,46 @@ class Calibration(ExitStack):
 
     def score(self, path: Path) -> dict[str, Any]:
         """A file's divergence from the source on held-out chunks, as a field of `Conversion`."""
+        if self._is_tower:
+            return {}
         held_out = in_batches(self._as_inputs(self._chunks[1]))
-        with open_streamed(path, dtype="float32", scratch=self._source.scratch) as model:
-            found = mean_divergence(model, self._source, held_out, progress=self._show_bars)
+        model = open_streamed(open_source(path, quiet=True), None, "f4", scratch=self._saved.folder)
+        found = mean_divergence(model, self._source, held_out, self._show_bars)
         return {"kl_divergence" if model.spec.pooling is None else "output_error": found}
+
+    def _improve_tower(
+        self, plain: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """`improve` for a source that is an mmproj, whose sample is images."""
+        sample, bound = self._sample, self._opened.tower.complete()
+        if not sample.paths or sample.chunks is not None:
+            raise ArgumentError("A tower is calibrated on image files, without 'self' or chunks.")
+        if len(sample.paths) < MIN_CHUNKS:
+            raise ArgumentError("A tower is calibrated on two or more images, as one is held out.")
+        training, held_out = list[Batch](), list[Batch]()
+        for number, image in enumerate(reversed(sample.paths)):
+            (training if number % HOLD_OUT_EVERY else held_out).extend(
+                image_batches(bound.spec, image)
+            )
+        floats = in_blocks_names(bound.spec, bound.tensors)
+        # An early mmproj has other names, which the new file keeps.
+        stored = {name: tensor.sources[0] for name, tensor in floats.items()}
+        tower = StreamedTower(bound.spec, "float32", floats, scratch=self._saved.folder)
+        own = {name: plain[stored[name]] for name in floats}
+        found = quantize_layers(
+            tower, own, training, held_out, self._saved, progress=self._show_bars
+        )
+        keys = calibration_keys(sample, sum(batch.tokens for batch in training))
+        return {**plain, **{stored[name]: tensor for name, tensor in found.items()}}, keys
 
     @cached_property
     def _rebalanced(self) -> tuple[StreamedModel, str]:
         """The model that is to be rounded, and its mark if that is not the source itself."""
         model = replace(self._source, precision="fast")  # its noise is far below a Hessian's own
-        if self._rebalancing is None:
+        if (rebalancing := self._inputs.rebalancing) is None:
             return model, ""
-        model = replace(model, tensors=self._rebalancing.rotated(model.tensors))
-        links = self._rebalancing.links
+        model = replace(model, tensors=rebalancing.rotated(model.tensors))
+        links = rebalancing.links
         steps = [f"scales of {link.source}" for link in links]
         if not all(map(self._saved.has, steps)):
             batches, seed = self._some_batches(SCALING_CHUNKS), self._sample.seed
@@ -133,55 +194,31 @@ class Calibration(ExitStack):
 
     def _as_inputs(self, chunks: np.ndarray, turn: int = 0) -> np.ndarray:
         """The chunks as they are or, for an embedder, cut into texts of one of two lengths."""
-        if self._bindings.spec.pooling is None:
+        if self._opened.spec.pooling is None:
             return chunks
         length = EMBEDDED_TOKENS[turn % len(EMBEDDED_TOKENS)]
-        return as_whole_texts(self._tokenizer, chunks, min(length, self._ctx))
-
-    @cached_property
-    def _bindings(self) -> Bindings:
-        bindings = bind(self._checkpoint)
-        bindings.check_complete()
-        return bindings
+        return as_whole_texts(self._opened.tokenizer, chunks, min(length, self._ctx))
 
     @cached_property
     def _source(self) -> StreamedModel:
         """Its temporary files go beside the output, since the system's folder may be in memory."""
-        return StreamedModel(
-            self._bindings.spec, self._bindings.tensors, scratch=self._saved.folder
-        )
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(Path(self._checkpoint.origin))
+        spec, tensors = self._opened.model
+        return StreamedModel(spec, "float32", tensors, scratch=self._saved.folder)
 
     @cached_property
     def _saved(self) -> SavedSteps:
+        """Files count by their content, but for cards and templates, which may change meanwhile."""
         options, sample = self._options, self._sample
-        # Texts count by their tokens, since a pipe can be read only once. No path counts.
-        texts = fingerprint(self._text_chunks.tolist()) if sample.paths else SELF
-        paths = map(expand_home, self._inputs)
-        files = [digest(path) for path in paths if path not in sample.paths]
-        request = [
-            replace(sample, paths=(), chunks=self._chunk_count),
-            replace(options.formats, plan=None),
-            options.rebalance,
-        ]
-        saved = SavedSteps(expand_home(options.path), [q7x2.__version__, request, texts, files])
-        self.enter_context(saved.locked())
-        if count := saved.count():
-            warn(f"Resuming from {count} steps saved in {saved.folder}.")
-        elif saved.has_other_runs():
-            message = f"{saved.folder} is from other inputs, so this run starts anew."
-            warn(message)
-
-        @self.push
-        def delete_on_success(failure: object, *_: object) -> None:
-            if failure is None and options.dry_run:
-                saved.delete_added()
-            elif failure is None:
-                saved.delete_all()
-
+        files = {path: expand_home(path) for path in self._inputs.files}
+        ignored = {files.get(options.chat_template or ""), *filter(only_describes, files.values())}
+        request = [options.rebalance, sample.seed, *(getattr(options, x) for x in _FORMAT_OPTIONS)]
+        if not self._is_tower:  # texts count by their tokens, since a pipe can be read only once
+            request += [self._chunk_count, self._text_chunks.tolist() if sample.paths else SELF]
+            ignored.update(sample.paths)
+        hashes = [digest(file) for file in files.values() if file not in ignored]
+        inputs = [q7x2.__version__, request, hashes]
+        saved = SavedSteps(expand_home(options.output), inputs, is_dry=options.dry_run)
+        warn(*self.enter_context(saved).progress())
         return saved
 
     @cached_property
@@ -197,7 +234,7 @@ class Calibration(ExitStack):
             return self._text_chunks
         return own_chunks(
             self._source,
-            self._tokenizer,
+            self._opened.tokenizer,
             self._chunk_count,
             self._ctx,
             sample.seed,
@@ -206,17 +243,17 @@ class Calibration(ExitStack):
 
     @property
     def _chunk_count(self) -> int:
-        return self._sample.chunks or default_chunks(self._bindings.spec)
+        return self._sample.chunks or default_chunks(self._opened.spec)
 
     @property
     def _ctx(self) -> int:
-        return min(CHUNK_TOKENS, self._bindings.spec.context_length)
+        return min(CHUNK_TOKENS, self._opened.spec.context_length)
 
     @cached_property
     def _text_chunks(self) -> np.ndarray:
         """Chunks from files are spread over all the text. A short text gives fewer than asked."""
         sample, ctx = self._sample, self._ctx
-        chunks = spread_chunks(self._tokenizer, sample.paths, ctx, self._chunk_count)
+        chunks = spread_chunks(self._opened.tokenizer, sample.paths, ctx, self._chunk_count)
         if len(chunks) < MIN_CHUNKS:
             raise ArgumentError(
                 f"The text has under {MIN_CHUNKS * ctx} tokens, but calibration needs one chunk of "

@@ -1,28 +1,33 @@
-"""A source as GGUF metadata and tensors. No weight is read yet."""
+"""What a GGUF of a source holds: keys and unread tensors, with any adapter merged in."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from q7x2 import tokenizer
-from q7x2.conversion.metadata import general_keys
-from q7x2.errors import Error, SourceError, UnsupportedError, warn
-from q7x2.io.checkpoint import Checkpoint, gguf_keys
+from q7x2.conversion.metadata import general_keys, name_of, origin_keys, with_adapters_origin
+from q7x2.errors import Error, Notes, SourceError, UnsupportedError
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
-from q7x2.io.spellings import mlx, ollama, standardized
+from q7x2.io.names import EMBEDDING, HEAD
+from q7x2.io.paths import StrPath
+from q7x2.io.recognising import PEFT_CONFIG
+from q7x2.io.spellings import mlx, ollama
 from q7x2.io.spellings.prefixes import is_beside
 from q7x2.io.stored import Container
 from q7x2.io.tensor import Tensor
+from q7x2.lora.adapter import merged
+from q7x2.lora.gguf_file import adapter_keys, adapter_tensors
+from q7x2.lora.peft_mapping import peft_factors
 from q7x2.models.mapping import drafts, pooling
-from q7x2.models.mapping.bindings import Bindings, bind
+from q7x2.models.mapping.bindings import Bindings
+from q7x2.models.mapping.translation import layer_spec_of
+from q7x2.models.mixers.latent import LatentAttention
 from q7x2.models.vision.bindings import has_tower
+from q7x2.source import Source, files_of
 
-# The endings of the files beside the weights that a conversion reads.
-_SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*")
-_SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", "vocab.txt", "README.md")
 # llama.cpp refuses a model with "phi3" or "phi-3" in its name unless it has these tokens.
 _PHI3_TOKENS = frozenset({"<unk>", "<s>", "</s>", "<|endoftext|>"})
 _KEEP_TOWER = " To write the vision tower too, pass --mmproj OUT (mmproj= in Python)."
@@ -30,60 +35,35 @@ _KEEP_TOWER = " To write the vision tower too, pass --mmproj OUT (mmproj= in Pyt
 
 @dataclass(frozen=True)
 class Contents:
-    """What a GGUF of the source holds. The tensors can be read while its checkpoint is open.
+    """The keys and the tensors, before any changes of format.
 
     Attributes:
         metadata: With GGUF's types, ready to be written.
         settings: The model's keys as plain Python values, for choosing formats.
-        inputs: The source's files, which no output may replace.
         is_folder: The source is a Hugging Face folder, not a GGUF.
+        notes: What the user should know, if these are written.
         unmerged: The tensors that an adapter has changed, as they were before.
     """
 
     metadata: dict[str, Any]
     settings: dict[str, Any]
     tensors: dict[str, Tensor]
-    inputs: tuple[Path, ...]
     is_folder: bool
+    notes: Notes
     unmerged: dict[str, Tensor] = field(default_factory=dict)
 
 
-def read_contents(checkpoint: Checkpoint, in_mmproj: Collection[str] = ()) -> Contents:
+def read_contents(source: Source, in_mmproj: Collection[str] = ()) -> Contents:
     """A GGUF may be of any architecture. A folder is translated to GGUF's names.
 
     `in_mmproj` names the source's tensors that go into that file, and so are not lost.
     """
-    container = checkpoint.container
-    if container.folder is None:
-        if is_imatrix(container.metadata) or not container.tensors:
-            raise SourceError(f"{checkpoint.origin} holds no weights. Give a model as the source.")
-        return _gguf_contents(checkpoint)
-
-    bindings = bind(checkpoint)
-    bindings.check_complete()
-    for key, problem in bindings.family.unwritable.items():
-        if key in bindings.metadata:
-            raise UnsupportedError(f"{bindings.origin} {problem}. Run it from its folder.")
-    bindings = _with_drafts(bindings, checkpoint)
-    tensors = _without_foreign_biases(bindings)
-    metadata = (
-        {"general.architecture": bindings.family.architecture}
-        | general_keys(container.folder, tensors)
-        | bindings.metadata
-        | tokenizer.to_gguf(container.folder, bindings.spec.vocab_size)
-    )
-    if not _PHI3_TOKENS.issubset(metadata["tokenizer.ggml.tokens"]):
-        metadata["general.name"] = re.sub("(?i)(phi)-?3", r"\1 3", metadata["general.name"])
-    _warn_of_losses(bindings)
-    bindings.warn_of_skipped(
-        in_mmproj, _KEEP_TOWER if has_tower(container) and not in_mmproj else ""
-    )
-    return Contents(metadata, bindings.metadata, tensors, source_files(container), is_folder=True)
+    folder = source.container.folder
+    contents = _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
+    return _with_adapter(contents, source) if source.lora else contents
 
 
-def in_newer_layout(
-    contents: Contents, checkpoint: Checkpoint, wanted: Collection[str] | None
-) -> Contents:
+def in_newer_layout(contents: Contents, source: Source, wanted: Collection[str] | None) -> Contents:
     """An older GGUF's contents, with its joined matrices split as they are when q7x2 runs it.
 
     Calibration and q7x2's importance matrices know them only by those names. With `wanted`, the
@@ -92,7 +72,7 @@ def in_newer_layout(
     if contents.is_folder or (wanted is not None and set(wanted) <= contents.tensors.keys()):
         return contents
     try:
-        bindings = bind(checkpoint)
+        bindings = source.bindings
     except Error:  # a GGUF that q7x2 cannot run may still be converted
         return contents
     new = {name: each for name, each in bindings.tensors.items() if name not in contents.tensors}
@@ -106,63 +86,113 @@ def in_newer_layout(
     return replace(contents, metadata=metadata, settings=settings, tensors=kept | new)
 
 
-def as_checkpoint(
-    contents: Contents, source: Checkpoint, tokenizer_folder: Path | None = None
-) -> Checkpoint:
-    """The contents as a GGUF that is not written, which binds and runs like one that is.
-
-    Its origin is where its tokenizer can be loaded from: the source's, or the given folder.
-    """
-    keys = {key: plain_value(value) for key, value in contents.metadata.items()}
+def as_source(contents: Contents, source: Source) -> Source:
+    """The contents as a GGUF that is not written, but can be checked like one that is."""
+    typed = contents.metadata
+    keys = {key: plain_value(value) for key, value in typed.items()}
     container = replace(
-        source.container, kind="gguf", metadata=keys, typed_metadata=contents.metadata, folder=None
+        source.container, kind="gguf", metadata=keys, typed_metadata=typed, folder=None
     )
-    checkpoint = Checkpoint(container)
-    checkpoint.origin, checkpoint.tensors = str(tokenizer_folder or source.origin), contents.tensors
-    return checkpoint
+    unwritten = Source(container, is_quiet=True)
+    unwritten.checkpoint.tensors = contents.tensors
+    return unwritten
 
 
-def source_files(container: Container) -> tuple[Path, ...]:
-    """The weights, and the settings, tokenizer and model card beside them."""
-    if container.folder is None:
-        return container.files
-    beside = [path for pattern in _SIDE_PLACES for path in container.folder.glob(pattern)]
-    return (*container.files, *sorted(path for path in beside if path.name.endswith(_SIDE_FILES)))
+def adapter_contents(
+    container: Container, base: StrPath | None, format: str, *, download: bool
+) -> tuple[Contents, list[Path]]:
+    """A PEFT folder as a GGUF adapter in a float `format`, and the files of its `base`."""
+    assert container.folder is not None
+    adapter, bindings, stored = peft_factors(container, base, download=download)
+    spec, notes = bindings.spec, list(adapter.notes)
+    # llama.cpp applies the embedding's factors to a tied head too, and aborts on their shapes.
+    if spec.tied and EMBEDDING in adapter.factors:
+        raise adapter.needs_merging("changes an embedding that is also the model's head")
+    for name in adapter.factors:
+        is_latent = isinstance(layer_spec_of(spec, name).mixer, LatentAttention)
+        if is_latent and ".attn_" in name and ".attn_output." not in name:
+            notes.append(
+                f"In latent attention, llama.cpp ignores factors such as those of {name!r}. "
+                "q7x2 applies them. For llama.cpp, merge the adapter with --lora."
+            )
+            break
+    tensors = {name: x.encoded(format, name) for name, x in adapter_tensors(adapter).items()}
+    keys = adapter_keys(adapter) | {"general.name": name_of(container.folder)}
+    keys |= origin_keys(container.folder, notes, PEFT_CONFIG)
+    return Contents(keys, keys, tensors, False, notes), files_of(stored)
 
 
-def only_describes(path: Path) -> bool:
-    """Whether one of `source_files` is a card, a template or sampling defaults."""
-    descriptions = ("README.md", "chat_template.json", "generation_config.json")
-    return path.suffix == ".jinja" or path.name in descriptions
-
-
-def _gguf_contents(checkpoint: Checkpoint) -> Contents:
+def _of_gguf(source: Source) -> Contents:
     """Every key and tensor, with those that Ollama spells in its own way as llama.cpp does."""
-    container = checkpoint.container
+    container, notes = source.container, []
+    if is_imatrix(container.metadata) or not container.tensors:
+        raise SourceError(f"{container.origin} holds no weights. Give a model as the source.")
     metadata = ollama.keys(container.typed_metadata, container.tensors)
-    tensors = ollama.tensors(container.metadata, checkpoint.tensors)
-    if "token_embd.weight" in tensors and (beside := list(filter(is_beside, tensors))):
-        warn(
+    tensors = ollama.tensors(container.metadata, source.checkpoint.tensors)
+    if EMBEDDING in tensors and (beside := list(filter(is_beside, tensors))):
+        notes.append(
             f"{len(beside)} tensors, such as {beside[0]!r}, belong to a tower or a draft model. "
             "They are kept: Ollama loads such a file, but llama.cpp does not."
         )
-    return Contents(metadata, gguf_keys(container), tensors, container.files, is_folder=False)
+    return Contents(metadata, source.gguf_keys, tensors, False, notes)
 
 
-def _with_drafts(bindings: Bindings, checkpoint: Checkpoint) -> Bindings:
+def _of_folder(source: Source, folder: Path, in_mmproj: Collection[str]) -> Contents:
+    bindings, notes = source.bindings.complete(), Notes()
+    for key, problem in bindings.family.unwritable.items():
+        if key in bindings.metadata:
+            raise UnsupportedError(f"{bindings.origin} {problem}. Run it from its folder.")
+    bindings = _with_drafts(bindings, source, notes)
+    tensors = _without_foreign_biases(bindings)
+    metadata = (
+        {"general.architecture": bindings.family.architecture}
+        | general_keys(folder, tensors, notes)
+        | bindings.metadata
+        | tokenizer.to_gguf(folder, bindings.spec.vocab_size, notes)
+    )
+    if not _PHI3_TOKENS.issubset(metadata["tokenizer.ggml.tokens"]):
+        metadata["general.name"] = re.sub("(?i)(phi)-?3", r"\1 3", metadata["general.name"])
+    remedy = _KEEP_TOWER if has_tower(source.container) and not in_mmproj else ""
+    notes += [*_differences_in_llama_cpp(bindings), *bindings.left_out(in_mmproj, remedy)]
+    return Contents(metadata, bindings.metadata, tensors, True, notes)
+
+
+def _with_adapter(contents: Contents, source: Source) -> Contents:
+    """Each sum is computed when its tensor is read."""
+    adapter = source.adapter
+    assert adapter is not None
+    contents = in_newer_layout(contents, source, {*adapter.factors, *adapter.whole} - {HEAD})
+    old, notes = contents.tensors, list(contents.notes)
+    is_decoder = contents.settings.get(f"{adapter.architecture}.attention.causal", True)
+    new = merged(old, adapter, is_decoder and EMBEDDING in old and HEAD not in old)
+    keys = with_adapters_origin(contents.metadata, source, notes)
+    if (folder := source.adapters_tokenizer) is not None:
+        if (rows := (old | new)[EMBEDDING].shape[0]) != old[EMBEDDING].shape[0]:
+            keys[f"{adapter.architecture}.vocab_size"] = rows
+        own = tokenizer.to_gguf(folder, rows, [])  # the base's tokenizer has given those notes
+        if changed := {k: x for k, x in own.items() if plain_value(x) != plain_value(keys.get(k))}:
+            notes.append(
+                f"The tokenizer in {folder} is used, which differs from the base model's in "
+                f"{', '.join(changed)}."
+            )
+        keys |= changed
+    unmerged = {name: old.get(name) or old[EMBEDDING] for name in new}
+    return replace(contents, metadata=keys, tensors=old | new, notes=notes, unmerged=unmerged)
+
+
+def _with_drafts(bindings: Bindings, source: Source, notes: Notes) -> Bindings:
     """A folder's bindings with its draft layers, if GGUF has them in this architecture."""
-    family, spec, container = bindings.family, bindings.spec, checkpoint.container
-    if not family.draft_rules:
-        return bindings
-    source = standardized(container, checkpoint.tensors)
-    names = drafts.standard_names(source.own_names, source.beside, len(spec.layers))
+    family, spec, stored = bindings.family, bindings.spec, bindings.stored
+    names = drafts.standard_names(stored.own_names, stored.beside, len(spec.layers))
     # MLX has no draft layers, so there is no telling whether a script has shifted their norms too.
-    if not names or mlx.has_shifted_norms(source.tensors, container):
+    if not (family.draft_rules and names) or mlx.has_shifted_norms(
+        stored.tensors, source.container
+    ):
         return bindings
     try:
-        found = drafts.translated(family, bindings.settings, spec, names, checkpoint.tensors)
+        found = drafts.translated(family, bindings.settings, spec, names, source.checkpoint.tensors)
     except Error as error:
-        warn(f"The draft layers cannot be converted. {error}")
+        notes.append(f"The draft layers cannot be converted. {error}")
         return bindings
     return replace(
         bindings,
@@ -177,31 +207,31 @@ def _without_foreign_biases(bindings: Bindings) -> dict[str, Tensor]:
 
     AutoGPTQ gives every projection that it quantizes a bias of zeros.
     """
-    family, tensors = bindings.family, dict(bindings.tensors)
-    for name, tensor in bindings.tensors.items():
-        if name.endswith(".bias") and name.split(".")[-2] not in family.biases:
-            if tensor.floats().any():
-                raise UnsupportedError(
-                    f"{bindings.origin} has the bias {tensor.sources[0]!r}, and llama.cpp refuses "
-                    f"a {family.architecture} model that has it. Run it from its folder."
-                )
-            del tensors[name]
+    tensors = dict(bindings.tensors)
+    for bias in map(tensors.pop, bindings.foreign_biases):
+        if bias.floats().any():
+            raise UnsupportedError(
+                f"{bindings.origin} has the bias {bias.sources[0]!r}, and llama.cpp refuses "
+                f"a {bindings.family.architecture} model that has it. Run it from its folder."
+            )
     return tensors
 
 
-def _warn_of_losses(bindings: Bindings) -> None:
+def _differences_in_llama_cpp(bindings: Bindings) -> Iterator[str]:
     for key, value in bindings.metadata.items():
         # llama.cpp never cuts a text, so it has no use for a limit.
         if key.startswith("q7x2.") and key != pooling.MAX_LENGTH:
-            warn(
+            yield (
                 f"GGUF has no key for one of this model's settings, so it is kept as {key} = "
                 f"{value}. q7x2 honours it; llama.cpp does not, and its output may differ."
             )
     spec = bindings.spec
     if not bindings.family.is_in_llama_cpp:
-        warn(f"llama.cpp has no {spec.architecture} architecture, so this GGUF is for q7x2 alone.")
+        yield (
+            f"llama.cpp has no {spec.architecture} architecture, so this GGUF is for q7x2 alone."
+        )
     elif spec.pooling and spec.pooling.labels and spec.encoder and spec.encoder.token_types > 1:
-        warn(
+        yield (
             "llama.cpp gives both texts of a pair the first token type, so its scores for this "
             "reranker will differ from the model's. q7x2 gives each its own."
         )

@@ -1,33 +1,24 @@
 """`convert`: check the options, then plan, calibrate and write."""
 
 import os
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from q7x2.calibration.images import round_tower
 from q7x2.calibration.imatrix import Imatrix
-from q7x2.conversion.calibrate import Calibration, calibration_keys
-from q7x2.conversion.contents import only_describes
-from q7x2.conversion.estimate import check_room, disk_needs, estimate, warn_of_room
-from q7x2.conversion.inputs import Opened, open_inputs
-from q7x2.conversion.mmproj import mmproj_formats, mmproj_keys
-from q7x2.conversion.options import FormatRequest, Options, TensorTypes, type_patterns
+from q7x2.conversion.calibrate import Calibration
+from q7x2.conversion.estimate import check_room, disk_needs, estimate
+from q7x2.conversion.inputs import Inputs, read_inputs
+from q7x2.conversion.mmproj import plan_mmproj
+from q7x2.conversion.options import Options, TensorTypes
 from q7x2.conversion.overrides import Overrides
-from q7x2.conversion.plan import Plan, encoded_tensors, make_plan, report
+from q7x2.conversion.plan import Plan, make_plan
 from q7x2.conversion.plan_file import check_plan_target, write_plan
-from q7x2.conversion.write import Conversion, plan_files, summarize, write_files
-from q7x2.errors import ArgumentError, warn
+from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.io.atomic import check_target
-from q7x2.io.checkpoint import Checkpoint
-from q7x2.io.gguf.split import Shard
-from q7x2.io.locating import needs_download
-from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.recognising import is_mmproj
+from q7x2.io.paths import StrPath
 from q7x2.io.stopping import keeping_interrupts
-from q7x2.io.tensor import Tensor
-from q7x2.models.vision.bindings import bind_tower
+from q7x2.source import open_source
 
 
 def convert(
@@ -117,167 +108,91 @@ def convert(
         q7x2.convert(source, "smol-92MB.gguf", size="92MB", calibrate="self")
         ```
     """
-    if path is None and not dry_run:
-        raise ArgumentError("Give the path of the file to write. Only a dry run needs none.")
-    patterns = type_patterns(tensor_types)
-    options = Options(
-        path=_placeholder(save_plan) if path is None else path,
-        formats=FormatRequest(quant, size, plan, pure, patterns, output_type, embedding_type),
-        imatrix=imatrix,
-        save_plan=save_plan,
-        calibrate=calibrate,
-        chunks=chunks,
-        seed=seed,
-        allow_requantize=allow_requantize,
-        dry_run=dry_run,
-        overwrite=overwrite,
-        split_max_tensors=split_max_tensors,
-        split_max_size=split_max_size,
-        progress=progress,
-        mmproj=mmproj,
-        rebalance=rebalance,
-        lora=lora,
-        base=base,
-        override_kv=override_kv,
-        chat_template=chat_template,
-    )
-    result = run(source, options)
-    return replace(result, files=()) if path is None else result
+    return run(Options(**locals()))
 
 
-def run(source: StrPath, options: Options) -> Conversion:
-    """The stages of a conversion, in order."""
+def run(options: Options) -> Conversion:
+    """The stages of a conversion, in order. Whatever can fail before a download does."""
     with keeping_interrupts():
-        # Opening the source may download it, so whatever can fail without it comes first.
-        _check_output_early(source, options)
+        _check_output_early(options)
         options.check_input_files()
-        imatrix, has_size = options.load_imatrix(), options.formats.size is not None
-        if options.dry_run and not (has_size and options.save_plan is not None):
-            with open_inputs(source, options, imatrix, download=False) as opened:
-                _warn_of_guesses(opened)
-                return _convert(opened, imatrix, None)
-        if has_size or needs_download(source) or needs_download(options.lora):
-            check_room(disk_needs(options.path, forecast(source, options, imatrix)))
-        with open_inputs(source, options, imatrix, download=True) as opened:
-            inputs = [path for path in opened.inputs if not _is_description(path, options)]
-            with Calibration(opened, inputs) as calibration:
-                return _convert(opened, imatrix, calibration)
+        imatrix, source = options.load_imatrix(), open_source(options.source, options.lora)
+        is_guess = options.dry_run and not (options.size and options.save_plan)
+        inputs = read_inputs(
+            source, options, imatrix, download=not (is_guess or source.remote_bytes)
+        )
+        if is_guess:
+            source.note(*_guesses(inputs))
+            return _convert(inputs, None)
+        if options.size or source.remote_bytes:
+            check_room(disk_needs(options.output, forecast(inputs)))
+        if source.remote_bytes:
+            inputs = read_inputs(source.fetched, options, imatrix, download=True)
+        with Calibration(inputs) as calibration:
+            return _convert(inputs, calibration)
 
 
-def forecast(source: StrPath, options: Options, imatrix: Imatrix | None) -> Conversion:
+def forecast(inputs: Inputs) -> Conversion:
     """What a run would write and need, from headers alone. It raises what the run would raise."""
-    with (
-        warnings.catch_warnings(action="ignore"),  # the run itself gives them
-        open_inputs(source, options, imatrix, download=False) as opened,
-    ):
-        plan = make_plan(opened.contents, opened.options, imatrix, None, read=False)
-        return _with_needs(report(plan), plan, opened)
+    return _with_needs(make_plan(inputs, None, read=False), inputs)
 
 
-def _convert(
-    opened: Opened, imatrix: Imatrix | None, calibration: Calibration | None
-) -> Conversion:
+def _convert(inputs: Inputs, calibration: Calibration | None) -> Conversion:
     """Plan and, unless it is a dry run, write. Only a dry run may be without `calibration`."""
-    options, inputs = opened.options, opened.inputs
+    source, options = inputs.source, inputs.options
     if options.save_plan is not None:
-        check_plan_target(options.save_plan, options.path, inputs)
-    plan = make_plan(opened.contents, options, imatrix, calibration, read=not opened.remote_bytes)
-    result = _with_needs(report(plan), plan, opened)
-    (warn_of_room if options.dry_run else check_room)(disk_needs(options.path, result))
+        check_plan_target(options.save_plan, options.output, inputs.files)
+    source.note(*inputs.contents.notes)
+    plan = make_plan(inputs, calibration, read=not source.remote_bytes)
+    source.note(*plan.notes)
+    result = _with_needs(plan, inputs)
+    check_room(disk_needs(options.output, result), only_warn=options.dry_run)
     if options.save_plan is not None:
         write_plan(options.save_plan, plan.tensors, overwrite=options.overwrite)
     if options.dry_run or calibration is None:
-        return result
-
-    tower_files, tower_tensors = _plan_mmproj(opened, plan)
-    for shard in plan.shards() + tower_files:  # before calibrating, which takes long
-        check_target(shard.path, overwrite=options.overwrite, inputs=inputs)
-    is_tower = is_mmproj(opened.checkpoint.container)
-    if options.is_calibrated and is_tower:
-        plan = _calibrated_on_images(plan, opened.checkpoint)
-    elif options.is_calibrated:
+        return replace(result, files=()) if options.path is None else result
+    for shard in plan.shards() + plan_mmproj(inputs, plan)[0]:  # before calibrating, which is slow
+        check_target(shard.path, overwrite=options.overwrite, inputs=inputs.files)
+    if options.is_calibrated:
         tensors, keys = calibration.improve(plan.tensors, plan.on_grid)
         plan = replace(plan, metadata=plan.metadata | keys, tensors=tensors)
-        tower_files, tower_tensors = _plan_mmproj(opened, plan)  # it inherits some of those keys
-    write_files(
-        plan.shards() + tower_files,
-        plan.tensors | tower_tensors,  # a tower's names all have prefixes of their own
-        overwrite=options.overwrite,
-        inputs=inputs,
-        progress=options.progress,
-    )
-    if options.is_calibrated and not is_tower:
-        result = replace(result, **calibration.score(result.files[0]))
-    return replace(result, peak_memory=None, disk_space=None, download=None)
+    tower_files, tower_tensors = plan_mmproj(inputs, plan)  # it inherits some of those keys
+    shards, tensors = plan.shards() + tower_files, plan.tensors | tower_tensors
+    write_files(shards, tensors, options.overwrite, inputs.files, options.progress)
+    scores = calibration.score(result.files[0]) if options.is_calibrated else {}
+    return replace(result, peak_memory=None, disk_space=None, download=None, **scores)
 
 
-def _with_needs(result: Conversion, plan: Plan, opened: Opened) -> Conversion:
-    """The result with its tower's file, and with what it takes to make them all."""
-    tower_files, _ = _plan_mmproj(opened, plan)
+def _with_needs(plan: Plan, inputs: Inputs) -> Conversion:
+    """What the plan will write, with its tower's file, and what it takes to make them all."""
+    result, (tower_files, _) = summarize(plan.shards(), plan.fallbacks), plan_mmproj(inputs, plan)
     tower = summarize(tower_files, {}) if tower_files else None
-    memory, scratch = estimate(opened, plan)
-    return replace(
-        result,
-        mmproj=tower,
-        peak_memory=memory,
-        disk_space=result.size + (tower.size if tower else 0) + scratch,
-        download=opened.remote_bytes,
+    memory, scratch = estimate(inputs, plan)
+    disk, download = (
+        result.size + (tower.size if tower else 0) + scratch,
+        inputs.source.remote_bytes,
     )
+    return replace(result, mmproj=tower, peak_memory=memory, disk_space=disk, download=download)
 
 
-def _warn_of_guesses(opened: Opened) -> None:
-    if opened.options.formats.size is not None:
-        warn(
+def _guesses(inputs: Inputs) -> Iterator[str]:
+    if inputs.options.size is not None:
+        yield (
             "A dry run does not run the model, so these formats are a guess at those for the "
             "size. With --save-plan (save_plan= in Python), it measures them."
         )
-    is_packed = any(tensor.is_quantized for tensor in opened.contents.tensors.values())
-    if opened.remote_bytes and opened.contents.is_folder and is_packed:
-        warn("The weights are not downloaded, so any that may repack exactly are taken to.")
+    is_packed = any(tensor.is_quantized for tensor in inputs.contents.tensors.values())
+    if inputs.source.remote_bytes and inputs.contents.is_folder and is_packed:
+        yield "The weights are not downloaded, so any that may repack exactly are taken to."
 
 
-def _is_description(path: StrPath, options: Options) -> bool:
-    """Whether an input is a template or a card, which may change while a calibration is stopped."""
-    is_text = expand_home(path) in options.sample.paths
-    return not is_text and (path == options.chat_template or only_describes(Path(path)))
-
-
-def _placeholder(save_plan: StrPath | None) -> StrPath:
-    """Stands in for the path of a dry run. Measuring for a plan saves its progress beside it."""
-    return f"{'model' if save_plan is None else save_plan}.gguf"
-
-
-def _check_output_early(source: StrPath, options: Options) -> None:
+def _check_output_early(options: Options) -> None:
     """Refuse an output that cannot be written, as far as that shows without opening the source."""
     if options.mmproj is not None and not options.dry_run:
         check_target(options.mmproj, overwrite=options.overwrite)
     if options.dry_run or options.is_split:  # the names of shards depend on the model
         return
-    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".gguf"
-    check_target(options.path, overwrite=options.overwrite, inputs=[source] if is_file else [])
-
-
-def _plan_mmproj(opened: Opened, model: Plan) -> tuple[list[Shard], dict[str, Tensor]]:
-    """Any tower's file, which is never split, and its tensors in their new formats."""
-    tower, options, recipe = opened.tower, model.options, model.options.formats.recipe
-    if tower is None or options.mmproj is None:
-        return [], {}
-    others = [shard.path for shard in model.shards()] + [options.save_plan or options.path]
-    if expand_home(options.mmproj).resolve() in {expand_home(path).resolve() for path in others}:
-        raise ArgumentError(f"{options.mmproj} is given for two outputs. Choose another for one.")
-    floats = opened.rebalancing.tower_tensors(tower) if opened.rebalancing else tower.tensors
-    tensors = encoded_tensors(floats, mmproj_formats(tower, recipe))
-    return plan_files(options.mmproj, mmproj_keys(tower, model.metadata, recipe), tensors), tensors
-
-
-def _calibrated_on_images(plan: Plan, mmproj: Checkpoint) -> Plan:
-    """The plan with better rounded tensors, for a source that is a tower."""
-    options, sample = plan.options, plan.options.sample
-    if not sample.paths or options.chunks is not None:
-        raise ArgumentError("A tower is calibrated on image files, without 'self' or chunks.")
-    tower = bind_tower(mmproj)
-    tower.check_complete()
-    tensors, patches = round_tower(tower, plan.tensors, sample.paths, progress=options.progress)
-    return replace(
-        plan, metadata=plan.metadata | calibration_keys(sample, patches), tensors=tensors
-    )
+    source = options.source
+    files = [source] if isinstance(source, str | os.PathLike) else []
+    inputs = [file for file in files if Path(file).suffix.lower() == ".gguf"]
+    check_target(options.output, overwrite=options.overwrite, inputs=inputs)

@@ -1,7 +1,4 @@
-"""Dequantizing a source into a safetensors file, one tensor at a time.
-
-Dequantizing a source into a Hugging Face folder that transformers loads.
-"""
+"""Writing a model as floats, a tensor at a time: to one safetensors file, or to a folder."""
 
 import math
 import shutil
@@ -14,19 +11,20 @@ import numpy as np
 from q7x2 import tokenizer
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.atomic import atomic_folder, atomic_write
-from q7x2.io.checkpoint import Checkpoint, gguf_keys, open_checkpoint, read_stop_tokens
+from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
 from q7x2.io.recognising import check_unrotated
 from q7x2.io.safetensors import write_safetensors
+from q7x2.io.stored import Container
 from q7x2.io.streaming import TensorInfo
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import json_bytes, read_json
 from q7x2.models.mapping import pooling
-from q7x2.models.mapping.bindings import bind
 from q7x2.models.mapping.reverse import config_of, restored
 from q7x2.quants.array import PLAIN_FORMATS
 from q7x2.quants.formats.table import DTYPES
+from q7x2.source import Source, open_source
 from q7x2.tokenizer.stops import EXTRA_STOPS_KEY
 from q7x2.tokenizer.vocabulary import GGML, TEMPLATE_KEY
 
@@ -40,14 +38,14 @@ def write_floats(
 
     Tensors keep their names and the order of their rows. Integer tensors keep their type too.
     """
-    with open_checkpoint(source) as checkpoint:
-        check_unrotated(checkpoint.container)
-        tensors = {
-            name: _in_original_shape(name, tensor, checkpoint)
-            for name, tensor in _with_scales_applied(checkpoint.tensors).items()
-        }
-        with atomic_write(path, overwrite=overwrite, inputs=checkpoint.container.files) as stream:
-            write_tensors(stream, tensors, dtype, progress)
+    check_unrotated((opened := open_source(source)).container)
+    checkpoint = opened.fetched.checkpoint
+    tensors = {
+        name: _in_original_shape(name, tensor, checkpoint)
+        for name, tensor in _with_scales_applied(checkpoint.tensors).items()
+    }
+    with atomic_write(path, overwrite=overwrite, inputs=checkpoint.container.files) as stream:
+        write_tensors(stream, tensors, dtype, progress)
 
 
 def write_tensors(
@@ -127,59 +125,58 @@ def write_folder(
 
     The weights are floats of type `dtype`, with the names and row order that transformers uses.
     """
-    with open_checkpoint(source) as checkpoint:
-        bindings = bind(checkpoint)
-        bindings.check_complete()
-        bindings.warn_of_skipped()
-        family, spec = bindings.family, bindings.spec
-        config = config_of(family, bindings.settings, spec, bindings.tensors)
-        config |= _token_ids(checkpoint) | {"dtype": dtype, "torch_dtype": dtype}
-        tensors = restored(family.rules, spec, bindings.tensors)
+    (opened := open_source(source)).bindings.complete()  # before any download
+    bindings = (opened := opened.fetched).bindings
+    opened.note(*bindings.left_out())
+    family, spec = bindings.family, bindings.spec
+    config = config_of(family, bindings.settings, spec, bindings.tensors)
+    config |= _token_ids(opened.container) | {"dtype": dtype, "torch_dtype": dtype}
+    tensors = restored(family.rules, spec, bindings.tensors)
 
-        with atomic_folder(path, overwrite=overwrite, inputs=checkpoint.container.files) as folder:
-            (folder / "config.json").write_bytes(json_bytes(config, sort_keys=True))
-            _write_tokenizer(checkpoint, folder, config)
-            for name, value in pooling.files(spec.pooling, spec.width).items():
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(json_bytes(value))
-            with (folder / "model.safetensors").open("wb") as stream:
-                write_tensors(stream, tensors, dtype, progress)
+    with atomic_folder(path, overwrite=overwrite, inputs=opened.container.files) as folder:
+        (folder / "config.json").write_bytes(json_bytes(config, sort_keys=True))
+        _write_tokenizer(opened, folder, config)
+        for name, value in pooling.files(spec.pooling, spec.width).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(json_bytes(value))
+        with (folder / "model.safetensors").open("wb") as stream:
+            write_tensors(stream, tensors, dtype, progress)
 
 
-def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
+def _token_ids(container: Container) -> dict[str, Any]:
     """The special tokens' ids for config.json.
 
     An absent id is written as null, because transformers' default may lie outside the vocabulary.
     """
-    values = checkpoint.metadata
-    if checkpoint.container.folder is None:
+    values = container.metadata
+    if container.folder is None:
         found = {role: values.get(f"tokenizer.ggml.{key}_token_id") for role, key in _ROLES.items()}
         return {f"{role}_token_id": i if type(i) is int else None for role, i in found.items()}
     values = values | (values.get("text_config") or {})
     return {f"{role}_token_id": values.get(f"{role}_token_id") for role in _ROLES}
 
 
-def _own_stops(checkpoint: Checkpoint) -> list[int]:
+def _own_stops(source: Source) -> list[int]:
     """The tokens that a GGUF names as ending generation, or that end turns in its chat template.
 
     llama.cpp also stops at tokens that it only knows by name, such as `<reponame>`. Those are no
     setting of the model's.
     """
-    values = checkpoint.metadata
+    values = source.container.metadata
     stated = [values.get(f"{GGML}{role}_token_id") for role in ("eos", "eot", "eom")]
     stated += values.get(EXTRA_STOPS_KEY, [])
     templates = "".join(str(text) for key, text in values.items() if key.startswith(TEMPLATE_KEY))
     tokens = values[GGML + "tokens"]
-    return [i for i in read_stop_tokens(checkpoint) if i in stated or tokens[i] in templates]
+    return [i for i in source.stop_tokens if i in stated or tokens[i] in templates]
 
 
-def _write_tokenizer(checkpoint: Checkpoint, folder: Path, config: dict[str, Any]) -> None:
-    if (origin := checkpoint.container.folder) is None:
-        tokenizer.write_folder(gguf_keys(checkpoint.container), folder)
+def _write_tokenizer(source: Source, folder: Path, config: dict[str, Any]) -> None:
+    if (origin := source.container.folder) is None:
+        tokenizer.write_folder(source.gguf_keys, folder)
         ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
-        stops = _own_stops(checkpoint)
+        stops = _own_stops(source)
         ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
-        if suppressed := tokenizer.suppressed_tokens_from_gguf(checkpoint.metadata):
+        if suppressed := tokenizer.suppressed_tokens_from_gguf(source.gguf_keys):
             ids["suppress_tokens"] = list(suppressed)
         (folder / "generation_config.json").write_bytes(json_bytes(ids, sort_keys=True))
         settings = read_json(path := folder / "tokenizer_config.json")

@@ -1,37 +1,28 @@
-"""Estimating a conversion's peak memory, and the disk that it takes besides its files.
+"""Estimating the memory and disk that a conversion takes, and stopping one that lacks the room.
 
-Memory is what the process allocates. Mapped files do not count: the system drops their pages when
-it needs room. `benchmarks/needs.py` compares an estimate with a run.
-
-The text, memory and temporary files that calibration takes, from a model's spec.
-
-`benchmarks/any_size.py` prints the estimates beside what it measures.
-
-Stopping a run at its start if a disk cannot hold what it will write.
+Memory is what the process allocates on a CPU. Mapped files do not count: the system drops their
+pages when it needs room. `benchmarks/needs.py` and `any_size.py` compare estimates with runs.
 """
 
 import math
 import os
 import shutil
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-
 from q7x2.calibration.hessians import has_row_feedback
-from q7x2.calibration.rounding import HESSIAN_VALUES, SLAB_WEIGHTS
+from q7x2.calibration.links import SLAB_WEIGHTS
+from q7x2.calibration.rounding import HESSIAN_VALUES
 from q7x2.calibration.self_text import (
-    DEFAULT_CHUNKS,
     SAMPLE_TOKENS,
     check_can_write,
     sampling_bytes,
 )
-from q7x2.conversion.estimate import Needs
+from q7x2.conversion.calibrate import CHUNK_TOKENS, default_chunks, gradient_chunks
 from q7x2.conversion.formats import candidates
-from q7x2.conversion.inputs import Opened
+from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.plan import Plan
 from q7x2.conversion.write import Conversion
 from q7x2.errors import OutputError, warn
@@ -44,7 +35,6 @@ from q7x2.io.recognising import is_mmproj
 from q7x2.io.stored import StoredTensor
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer, expected_tensors
-from q7x2.models.mapping.bindings import bind
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.quants.formats import get_format
 from q7x2.quants.formats.table import BLOCKS, byte_count
@@ -56,33 +46,42 @@ _PYTHON_AND_JAX = 85e6
 _COMPILER, _FIRST_SEARCH, _FURTHER_SEARCH = 25e6, 145e6, 15e6
 # For each token and merge of a vocabulary: one that is read from a GGUF, or converted.
 _READ_STRING, _CONVERTED_STRING = 200, 700
+_FLOAT = 4  # bytes
+_BASE, _SAMPLING = 450e6, 50e6  # Python, JAX and the programs of rounding; those of sampling
+_PER_FORMAT = 40e6  # the programs for each format that a size is chosen among
+_PER_TOKEN = 1000  # of the vocabulary: the source's keys, and the tokenizer
+_FACTOR_COPIES = 3  # of a Hessian, while it is factored
+_PER_WIDTH = 300e3  # for the passes through the model; fitted to peaks, as the programs' sizes are
 
 
-def estimate(opened: Opened, plan: Plan) -> Needs:
-    """The bytes of memory, and those of temporary files."""
-    options, sources = opened.options, opened.contents.tensors
+class Needs(NamedTuple):
+    memory: int
+    disk: int  # for temporary files and saved progress
+
+
+def estimate(inputs: Inputs, plan: Plan) -> Needs:
+    options, sources = inputs.options, inputs.contents.tensors
     strings = sum(len(value) for value in plan.metadata.values() if isinstance(value, list))
-    vocabulary = strings * (_CONVERTED_STRING if opened.contents.is_folder else _READ_STRING)
+    vocabulary = strings * (_CONVERTED_STRING if inputs.contents.is_folder else _READ_STRING)
     held = max(_held(name, sources.get(name, new), new) for name, new in plan.tensors.items())
-    memory = int(_PYTHON_AND_JAX + _compiling(opened, plan) + vocabulary + held)
+    memory = int(_PYTHON_AND_JAX + _compiling(inputs, plan) + vocabulary + held)
 
-    runs_model = options.is_calibrated or options.formats.size is not None
-    if not runs_model or is_mmproj(opened.checkpoint.container):
+    runs_model = options.is_calibrated or options.size is not None
+    if not runs_model or is_mmproj(inputs.source.container):
         return Needs(memory, 0)
-    with warnings.catch_warnings(action="ignore"):  # reading the contents has given them
-        spec = bind(opened.checkpoint).spec
+    spec = inputs.source.spec
     running = calibration_needs(
         spec,
         options.sample.chunks or default_chunks(spec),
         own_text=not options.sample.paths,
-        chooses_formats=options.formats.size is not None,
+        chooses_formats=options.size is not None,
     )
     rounded = sum(byte_count(name, new.format, new.shape) for name, new in plan.tensors.items())
     return Needs(max(memory, running.memory), running.disk + rounded * options.is_calibrated)
 
 
-def _compiling(opened: Opened, plan: Plan) -> float:
-    sources, has_imatrix = opened.contents.tensors, opened.options.imatrix is not None
+def _compiling(inputs: Inputs, plan: Plan) -> float:
+    sources, has_imatrix = inputs.contents.tensors, inputs.options.imatrix is not None
     changed = {
         t.format for name, t in plan.tensors.items() if t.format != sources.get(name, t).format
     }
@@ -107,56 +106,10 @@ def _held(name: str, source: Tensor, new: Tensor) -> int:
     return after + (0 if is_mapped else byte_count(name, source.format, source.shape))
 
 
-CHUNK_TOKENS = 512  # as in llama-imatrix
-# A backward pass costs several forward ones, so each takes few chunks.
-SENSITIVITY_CHUNKS, SCALING_CHUNKS = 6, 8  # to choose formats, and to rebalance
-# By default, the tokens for each column of the widest Hessian, and the most chunks.
-_ON_CPU, _ON_ACCELERATOR = (12, 48), (64, 1024)
-
-_FLOAT = 4  # bytes
-_BASE, _SAMPLING = 450e6, 50e6  # Python, JAX and the programs of rounding; those of sampling
-_PER_FORMAT = 40e6  # the programs for each format that a size is chosen among
-_PER_TOKEN = 1000  # of the vocabulary: the source's keys, and the tokenizer
-_FACTOR_COPIES = 3  # of a Hessian, while it is factored
-_PER_WIDTH = 300e3  # for the passes through the model; fitted to peaks, as the programs' sizes are
-
-
-class Needs(NamedTuple):
-    """Bytes, on a CPU. Mapped files are not memory here, since the system can drop their pages."""
-
-    memory: int
-    disk: int  # beside the output, and apart from the rounded matrices, which equal it in size
-
-
-def default_chunks(spec: ModelSpec) -> int:
-    """Enough text for the Hessian that needs the most, within what the device does in good time.
-
-    A wider input needs more tokens, and an expert sees only its share of them.
-    """
-    per_column, most = _ON_CPU if jax.default_backend() == "cpu" else _ON_ACCELERATOR
-    tokens = per_column * max(map(_hardest_input, set(spec.layers)))
-    return min(max(math.ceil(tokens / CHUNK_TOKENS), DEFAULT_CHUNKS), most)
-
-
-def _hardest_input(layer: LayerSpec) -> float:
-    """The most columns of a matrix, each divided by the share of the tokens that it sees."""
-    tokens_per_visit = layer.routed.experts / layer.routed.chosen if layer.routed else 1
-    return max(
-        tensor.shape[-1] * (tokens_per_visit if EXPERTS_SUFFIX in name else 1)
-        for name, tensor in expected_in_layer(layer).items()
-        if tensor.is_matrix
-    )
-
-
-def gradient_chunks(chunks: int) -> int:
-    """How many chunks serve feedback between rows. Each keeps every layer's input on disk."""
-    return min(chunks, max(16, chunks // 3), 64)
-
-
 def calibration_needs(
     spec: ModelSpec, chunks: int, *, own_text: bool, chooses_formats: bool
 ) -> Needs:
-    """The peaks of a conversion with `--calibrate`.
+    """The peaks of running the model. The rounded matrices take as much disk again as the output.
 
     Args:
         own_text: The model writes the chunks.
@@ -214,18 +167,11 @@ def disk_needs(path: StrPath, forecast: Conversion) -> list[tuple[StrPath, int]]
     return [*needs, (cache_folder(), forecast.download)] if forecast.download else needs
 
 
-def warn_of_room(needs: Iterable[tuple[StrPath, int]]) -> None:
-    """For a dry run, which may be meant for another machine."""
-    try:
-        check_room(needs)
-    except OutputError as error:
-        warn(str(error))
-
-
-def check_room(needs: Iterable[tuple[StrPath, int]]) -> None:
+def check_room(needs: Iterable[tuple[StrPath, int]], *, only_warn: bool = False) -> None:
     """Each pair is a path, which need not exist yet, and the bytes that will be written there.
 
-    The bytes of paths on one file system add up.
+    The bytes of paths on one file system add up. A dry run may be meant for another machine, so
+    it can `only_warn`.
     """
     totals: Counter[int] = Counter()
     folders: dict[int, list[Path]] = {}
@@ -240,7 +186,10 @@ def check_room(needs: Iterable[tuple[StrPath, int]]) -> None:
     for device, size in totals.items():
         if size > (free := shutil.disk_usage(folders[device][0]).free):
             places = " and ".join(map(str, dict.fromkeys(folders[device])))
-            raise OutputError(
+            message = (
                 f"This needs {in_units(size)} of disk space in {places}, but {in_units(free)} is "
                 "free. Free some space or choose another disk. HF_HOME moves downloads."
             )
+            if not only_warn:
+                raise OutputError(message)
+            warn(message)

@@ -10,81 +10,120 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from q7x2.conversion import repack
 from q7x2.conversion.calibrate import Calibration
-from q7x2.conversion.contents import Contents
 from q7x2.conversion.grids import GRID_FORMAT
 from q7x2.conversion.importance import DRAFT_FORMAT
-from q7x2.conversion.options import FormatRequest, Options, byte_budget
-from q7x2.conversion.plan import storable_formats
+from q7x2.conversion.inputs import Inputs
+from q7x2.conversion.options import Options
 from q7x2.conversion.plan_file import checked_format, matrices, read_plan
+from q7x2.conversion.sizes import byte_budget
 from q7x2.conversion.write import exact_size
-from q7x2.errors import ArgumentError, warn
+from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf.layout import alignment_of, padded
 from q7x2.io.names import in_draft_layers
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.recipes import Choice, choose_formats, fallback, name_pattern, needs_imatrix
-from q7x2.quants.formats.table import byte_count
+from q7x2.quants.formats.table import BLOCKS, DTYPES, GGUF_TYPES, byte_count
 
 
 def choose(
     tensors: Mapping[str, Tensor],
-    contents: Contents,
+    inputs: Inputs,
     metadata: Mapping[str, Any],
-    options: Options,
     calibration: Calibration | None,
     on_grid: Collection[str],
+    notes: Notes,
 ) -> dict[str, Choice]:
     """The choice for every tensor, in writing order. `metadata` is that of the new file.
 
     Without `calibration`, the formats for a size are a guess. The tensors `on_grid` lose
     nothing in Q4_0, so neither its recipe nor a size gives them more bits.
     """
-    request = options.formats
-    for pattern, _ in request.tensor_types:
+    contents, options = inputs.contents, inputs.options
+    for pattern, _ in options.tensor_types:
         if not any(map(name_pattern(pattern).search, matrices(tensors))):
-            warn(
+            notes.append(
                 f"The tensor pattern {pattern!r} matches no matrix that can be quantized, so it "
                 "has no effect. A dry run lists the tensors' names."
             )
-    if (recipe := request.recipe) is not None:
+    if (recipe := options.recipe) is not None:
         choices = choose_formats(
             tensors,
             contents.settings,
             recipe,
             has_imatrix=options.imatrix is not None or options.is_calibrated,
-            pure=request.pure,
-            tensor_types=request.tensor_types,
-            output_type=request.output_type,
-            embedding_type=request.embedding_type,
+            pure=options.pure,
+            tensor_types=options.tensor_types,
+            output_type=options.output_type,
+            embedding_type=options.embedding_type,
+            notes=notes,
         )
-        has_pins = request.tensor_types or request.output_type or request.embedding_type
-        if recipe.base == GRID_FORMAT and not has_pins:
-            kept = Choice(GRID_FORMAT, GRID_FORMAT, needs_imatrix=False, quantizable=True)
-            choices |= dict.fromkeys(on_grid, kept)
-        if contents.is_folder and not has_pins:
-            return repack.keeping_repacked(tensors, choices, recipe.base)
-        return choices
-
-    choices = choose_formats(tensors, contents.settings, "COPY")
-    if request.plan is not None:
-        formats = read_plan(request.plan, tensors) | _pinned_formats(tensors, request)
+        if recipe.base == GRID_FORMAT and not options.has_pins:
+            choices |= dict.fromkeys(on_grid, _fixed(GRID_FORMAT))
+        if contents.is_folder and recipe.base in BLOCKS and not options.has_pins:
+            # More bits could not bring back what a repacked tensor has lost.
+            kept = [name for name in choices if tensors[name].format == recipe.base]
+            choices |= dict.fromkeys(kept, _fixed(recipe.base))
     else:
-        unchanged = storable_formats(tensors, choices)
-        formats = _formats_for_size(tensors, metadata, unchanged, options, calibration, on_grid)
-    for name, format in formats.items():
-        is_needed = format != tensors[name].format and needs_imatrix(name, format)
-        choices[name] = Choice(format, format, needs_imatrix=is_needed, quantizable=True)
-    return choices
+        choices = choose_formats(tensors, contents.settings, "COPY")
+        if options.plan is not None:
+            formats = read_plan(options.plan, tensors) | _pinned_formats(tensors, options)
+        else:
+            others = storable_formats(tensors, choices)
+            formats = _formats_for_size(tensors, metadata, others, options, calibration, on_grid)
+        for name, format in formats.items():
+            is_needed = format != tensors[name].format and needs_imatrix(name, format)
+            choices[name] = _fixed(format, is_needed)
+    return _restoring_formats(choices, contents.unmerged, options.allow_requantize)
 
 
-def _pinned_formats(tensors: Mapping[str, Tensor], request: FormatRequest) -> dict[str, str]:
+def _fixed(format: str, needs_imatrix: bool = False) -> Choice:
+    return Choice(format, format, needs_imatrix=needs_imatrix, quantizable=True)
+
+
+def _restoring_formats(
+    choices: Mapping[str, Choice], unmerged: Mapping[str, Tensor], allow_requantize: bool
+) -> dict[str, Choice]:
+    """The choices, where a tensor that is to be kept as it is gets its format from before merging.
+
+    Raises for a tensor that was quantized and would be so again, unless that is allowed.
+    """
+    result = dict(choices)
+    for name, old in unmerged.items():
+        if not choices[name].quantizable and old.has_blocks:
+            result[name] = _fixed(old.format)
+        if old.is_quantized and not (result[name].format in FLOAT_FORMATS or allow_requantize):
+            raise ArgumentError(
+                f"Tensor {name!r} is {old.format} already, and quantizing it again after merging "
+                "the adapter would add to its error. Start from the float model, or pass "
+                "--allow-requantize (allow_requantize=True)."
+            )
+    return result
+
+
+def storable_formats(
+    tensors: Mapping[str, Tensor], choices: Mapping[str, Choice]
+) -> dict[str, str]:
+    """The chosen formats, with F32 for a tensor that is kept but that GGUF cannot hold as it is."""
+    return {
+        name: choice.format if choice.quantizable or is_storable(tensors[name]) else "F32"
+        for name, choice in choices.items()
+    }
+
+
+def is_storable(tensor: Tensor) -> bool:
+    """Whether GGUF can hold the tensor's bytes as they are."""
+    is_raw = tensor.format in DTYPES or tensor.read_blocks is not None
+    return tensor.has_blocks or (tensor.format in GGUF_TYPES and is_raw)
+
+
+def _pinned_formats(tensors: Mapping[str, Tensor], options: Options) -> dict[str, str]:
     """The formats that the user fixed by name, which override a plan or a size."""
     head = r"^output\." if "output.weight" in tensors else r"^token_embd\."
     pins = [
-        (r"token_embd\.weight$", request.embedding_type),
-        (head, request.output_type),
-        *request.tensor_types,
+        (r"token_embd\.weight$", options.embedding_type),
+        (head, options.output_type),
+        *options.tensor_types,
     ]
     formats = {}
     for pattern, format in reversed(pins):  # so that the first match wins
@@ -113,15 +152,15 @@ def _formats_for_size(
         allowed[name] = (*smaller, GRID_FORMAT)
     for name in in_draft_layers(allowed):  # they never run, so fewer bits would seem to be free
         allowed[name] = (fallback(DRAFT_FORMAT, tensors[name].shape[-1]),)
-    for name, format in _pinned_formats(tensors, options.formats).items():
+    for name, format in _pinned_formats(tensors, options).items():
         allowed[name] = (format,)
     smallest = {name: formats[0] for name, formats in allowed.items()}
     for name, format in smallest.items():
         tensors[name].check_requantizing(format, name, options.allow_requantize)
 
-    assert options.formats.size is not None
+    assert options.size is not None
     weights = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    budget = byte_budget(options.formats.size, weights)
+    budget = byte_budget(options.size, weights)
     least = exact_size(metadata, tensors, unchanged | smallest)
     if budget < least:
         raise ArgumentError(

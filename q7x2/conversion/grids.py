@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from q7x2.conversion.plan_file import matrices
-from q7x2.errors import warn
+from q7x2.errors import Notes
 from q7x2.io.slices import slice_reader
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.quants.quantizers.grids import BLOCK, encode_on_grid, is_on_grid
@@ -37,12 +37,12 @@ def trained_grids(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def tell_of_grids(found: Collection[str], formats: Mapping[str, str], is_rebalanced: bool) -> None:
-    """Say which of the tensors that were `found` on a grid keep it."""
+def grid_notes(found: Collection[str], formats: Mapping[str, str], is_rebalanced: bool) -> Notes:
+    """Which of the tensors that were `found` on a grid keep it."""
     kept = [name for name in found if formats[name] == GRID_FORMAT and not is_rebalanced]
     lost = [name for name in found if name not in kept and formats[name] not in FLOAT_FORMATS]
     if not kept and not lost:
-        return
+        return []
     message = (
         f"{len(found)} matrices lie on a Q4_0 grid, as quantization-aware training leaves them."
     )
@@ -51,7 +51,7 @@ def tell_of_grids(found: Collection[str], formats: Mapping[str, str], is_rebalan
     if lost:
         message += f" {len(lost)} are rounded again. The recipe Q4_0 keeps them nearly exact"
         message += ", without --rebalance." if is_rebalanced else "."
-    warn(message)
+    return [message]
 
 
 def _is_on_grid(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from q7x2.calibration.imatrix import Imatrix
-from q7x2.errors import ArgumentError, warn
+from q7x2.errors import ArgumentError, Notes
 from q7x2.io.names import in_draft_layers, layer_of
 from q7x2.io.tensor import Tensor
 from q7x2.models.recipes import Choice, fallback, writing_order
@@ -56,8 +56,8 @@ def check_importance(
     importance: Mapping[str, np.ndarray] | None,
     *,
     dry_run: bool = False,
-) -> None:
-    """Refuse formats that are useless without importance, and warn of gaps in an imatrix."""
+) -> Notes:
+    """Refuse formats that are useless without importance, and note gaps in an imatrix."""
     uncovered = {name: choice for name, choice in choices.items() if name not in (importance or {})}
     for name, choice in uncovered.items():
         if choice.needs_imatrix:
@@ -69,8 +69,7 @@ def check_importance(
             )
             if not dry_run:
                 raise ArgumentError(message)
-            warn(message)
-            return
+            return [message]
 
     drafts = in_draft_layers(tensors)
     gaps = [
@@ -81,11 +80,12 @@ def check_importance(
         and choice.format in BLOCKS
         and choice.format != tensors[name].format
     ]
-    if importance is not None and gaps:
-        warn(
-            f"The imatrix has no entry for {len(gaps)} tensors, first {gaps[0]!r}, so they are "
-            "encoded without one. Check that it was collected on this model."
-        )
+    if importance is None or not gaps:
+        return []
+    return [
+        f"The imatrix has no entry for {len(gaps)} tensors, first {gaps[0]!r}, so they are "
+        "encoded without one. Check that it was collected on this model."
+    ]
 
 
 def imatrix_keys(imatrix: Imatrix, path: Path | None = None) -> dict[str, Any]:

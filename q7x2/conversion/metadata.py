@@ -1,7 +1,4 @@
-"""The `general.*` keys of a Hugging Face folder: its name, origin and sampling defaults.
-
-The keys that say where a model comes from: its licence, base models and commit.
-"""
+"""The `general.*` keys: a model's name, sampling defaults, licence, base models and commit."""
 
 import math
 import re
@@ -13,10 +10,12 @@ import gguf
 import numpy as np
 import yaml
 
-from q7x2.errors import SourceError, warn
+from q7x2.errors import Notes, SourceError
 from q7x2.io.hub import CARD, HubId, origin_of
+from q7x2.io.recognising import PEFT_CONFIG
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json, read_text
+from q7x2.source import Source
 
 # Fields of generation_config.json, and their GGUF keys and types.
 _SAMPLING = {
@@ -44,10 +43,10 @@ _WITHOUT_KEY = {
 }
 
 
-def general_keys(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def general_keys(folder: Path, tensors: Mapping[str, Tensor], notes: Notes) -> dict[str, Any]:
     keys = {"type": "model", "name": name_of(folder), "size_label": _size_label(tensors)}
-    keys |= _sampling_keys(folder / "generation_config.json")
-    return {f"general.{key}": value for key, value in keys.items()} | origin_keys(folder)
+    keys |= _sampling_keys(folder / "generation_config.json", notes)
+    return {f"general.{key}": value for key, value in keys.items()} | origin_keys(folder, notes)
 
 
 def _size_label(tensors: Mapping[str, Tensor]) -> str:
@@ -59,10 +58,10 @@ def _size_label(tensors: Mapping[str, Tensor]) -> str:
     return gguf.size_label(total, total - in_experts, in_experts // (experts or 1), experts)
 
 
-def _sampling_keys(path: Path) -> dict[str, Any]:
+def _sampling_keys(path: Path, notes: Notes) -> dict[str, Any]:
     config = read_json(path) if path.is_file() else {}
     if lost := [f for f, usual in _WITHOUT_KEY.items() if config.get(f) not in (None, [], usual)]:
-        warn(f"GGUF has no key for {', '.join(lost)} in {path}.")
+        notes.append(f"GGUF has no key for {', '.join(lost)} in {path}.")
     keys: dict[str, Any] = {
         f"sampling.{key}": kind(config[field])
         for field, (key, kind) in _SAMPLING.items()
@@ -75,6 +74,7 @@ def _sampling_keys(path: Path) -> dict[str, Any]:
 
 HUB = "https://huggingface.co/"
 BASE_MODEL_KEYS = "general.base_model."  # a prefix
+_LICENSE_KEYS = "general.license"  # a prefix
 COMMIT_KEY = "q7x2.source.commit"
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
@@ -85,12 +85,12 @@ _CARD_LISTS = {"tags": "tags", "language": "languages"}
 _DOWNLOAD_NOTE = ".cache/huggingface/download/{}.metadata"
 
 
-def origin_keys(folder: Path, config: str = "config.json") -> dict[str, Any]:
+def origin_keys(folder: Path, notes: Notes, config: str = "config.json") -> dict[str, Any]:
     """What the folder's model card says, and the repository and commit that it was fetched from.
 
     A model from the Hub whose card names no base model is its own.
     """
-    card, source = _front_matter(folder / CARD), origin_of(folder)
+    card, source = _front_matter(folder / CARD, notes), origin_of(folder)
     texts = {key: ",".join(_texts(card, field)) for field, key in _CARD_TEXTS.items()}
     lists = {key: _texts(card, field) for field, key in _CARD_LISTS.items()}
     keys: dict[str, Any] = {f"general.{key}": x for key, x in (texts | lists).items() if x}
@@ -104,6 +104,24 @@ def origin_keys(folder: Path, config: str = "config.json") -> dict[str, Any]:
     elif (note := folder / _DOWNLOAD_NOTE.format(config)).is_file():
         keys[COMMIT_KEY] = read_text(note).partition("\n")[0]
     return keys
+
+
+def with_adapters_origin(
+    metadata: Mapping[str, Any], source: Source, notes: Notes
+) -> dict[str, Any]:
+    """The keys, with the source as the base model, and the adapter's name, commit and licence."""
+    lora, base = source.lora, source.container.folder
+    assert lora is not None
+    own = lora.metadata if lora.folder is None else origin_keys(lora.folder, notes, PEFT_CONFIG)
+    keys = {key: value for key, value in own.items() if key.startswith(_LICENSE_KEYS)}
+    outdated = [_LICENSE_KEYS] if keys else []
+    keys["general.finetune"] = name_of(lora.folder) if lora.folder else lora.files[0].stem
+    if COMMIT_KEY in own:
+        keys["q7x2.adapter.commit"] = own[COMMIT_KEY]
+    if base and (on_hub := origin_of(base)):
+        keys |= base_model_keys([on_hub.repo])
+        outdated.append(BASE_MODEL_KEYS)
+    return {key: x for key, x in metadata.items() if not key.startswith(tuple(outdated))} | keys
 
 
 def base_model_keys(repos: Sequence[str]) -> dict[str, Any]:
@@ -121,14 +139,14 @@ def name_of(path: Path) -> str:
     return source.repo.partition("/")[2] if source else path.resolve().name
 
 
-def _front_matter(path: Path) -> Mapping[str, Any]:
+def _front_matter(path: Path, notes: Notes) -> Mapping[str, Any]:
     """The YAML at the top of a model card."""
     try:
         match = _FRONT_MATTER.match(read_text(path)) if path.is_file() else None
         # The base loader gives only strings, so the language `no` stays Norwegian.
         card = yaml.load(match[1], yaml.BaseLoader) if match else None
     except (SourceError, yaml.YAMLError, RecursionError):
-        warn(f"{path} is unreadable, so its licence and tags are left out.")
+        notes.append(f"{path} is unreadable, so its licence and tags are left out.")
         return {}
     return card if isinstance(card, dict) else {}
 

@@ -1,15 +1,21 @@
-"""What goes into the mmproj that is written beside a converted model: its formats and its keys."""
+"""The mmproj that is written beside a converted model: its formats and its keys."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import gguf
 
+from q7x2.conversion.inputs import Inputs
+from q7x2.conversion.plan import Plan, encoded_tensors
+from q7x2.conversion.write import plan_files
+from q7x2.errors import ArgumentError
 from q7x2.io.gguf import rebalanced
+from q7x2.io.gguf.split import Shard
+from q7x2.io.paths import expand_home
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
+from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.recipes import RECIPES, Recipe
-from q7x2.models.vision.bindings import TowerBindings
-from q7x2.models.vision.spec import stored_tensors
+from q7x2.models.vision.spec import TowerSpec, stored_tensors
 from q7x2.quants.formats.table import BLOCKS
 
 # A tower is small beside its decoder and suffers more from rounding, so it never gets fewer bits.
@@ -18,7 +24,20 @@ _QUANTIZED, _UNEVEN = "Q8_0", "F16"  # the second, for rows that are no multiple
 _INHERITED = ("general.name", "general.license", rebalanced.KEY)
 
 
-def mmproj_formats(tower: TowerBindings, recipe: Recipe | None) -> dict[str, str]:
+def plan_mmproj(inputs: Inputs, model: Plan) -> tuple[list[Shard], dict[str, Tensor]]:
+    """Any tower's file, which is never split, and its tensors in their new formats."""
+    tower, options, recipe = inputs.tower, inputs.options, inputs.options.recipe
+    if tower is None or options.mmproj is None:
+        return [], {}
+    others = [shard.path for shard in model.shards()] + [options.save_plan or options.output]
+    if expand_home(options.mmproj).resolve() in {expand_home(path).resolve() for path in others}:
+        raise ArgumentError(f"{options.mmproj} is given for two outputs. Choose another for one.")
+    floats = inputs.rebalancing.tower_tensors(tower) if inputs.rebalancing else tower.tensors
+    tensors = encoded_tensors(floats, _formats(tower, recipe), [])
+    return plan_files(options.mmproj, mmproj_keys(tower, model.metadata, recipe), tensors), tensors
+
+
+def _formats(tower: Bindings[TowerSpec], recipe: Recipe | None) -> dict[str, str]:
     """Each tensor's format, beside a model that has `recipe`, or None for a size or a plan."""
     base, expected = _base(recipe), stored_tensors(tower.spec)
 
@@ -37,7 +56,7 @@ def mmproj_formats(tower: TowerBindings, recipe: Recipe | None) -> dict[str, str
 
 
 def mmproj_keys(
-    tower: TowerBindings, model_keys: Mapping[str, Any], recipe: Recipe | None
+    tower: Bindings[TowerSpec], model_keys: Mapping[str, Any], recipe: Recipe | None
 ) -> dict[str, Any]:
     inherited = {key: value for key, value in model_keys.items() if key.startswith(_INHERITED)}
     keys = {"general.type": "mmproj", "general.quantization_version": gguf.GGML_QUANT_VERSION}

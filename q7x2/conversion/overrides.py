@@ -1,11 +1,7 @@
-"""The keys that a user sets, as in llama-quantize's `--override-kv`, with their types checked.
-
-Refusing edits to a model's keys that would spoil its file.
-"""
+"""The keys that a user sets, as in llama-quantize's `--override-kv`, and checks on them."""
 
 import math
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,14 +10,14 @@ import numpy as np
 from gguf import GGUFValueType
 
 from q7x2.arguments import as_list, suggestion
-from q7x2.conversion.contents import Contents, as_checkpoint
-from q7x2.errors import ArgumentError, warn
-from q7x2.io.checkpoint import Checkpoint
+from q7x2.conversion.contents import Contents, as_source
+from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.layout import VALUE_DTYPES
 from q7x2.io.gguf.writer import value_types
 from q7x2.reports.checks import header_faults
 from q7x2.reports.key_checks import chat_faults, usual_type
+from q7x2.source import Source
 
 Value = bool | int | float | str
 Overrides = Mapping[str, Value] | Iterable[str]
@@ -48,7 +44,9 @@ def parse_overrides(overrides: Overrides) -> dict[str, Value]:
     return values
 
 
-def overridden(metadata: Mapping[str, Any], values: Mapping[str, Value]) -> dict[str, Any]:
+def overridden(
+    metadata: Mapping[str, Any], values: Mapping[str, Value], notes: Notes
+) -> dict[str, Any]:
     """`metadata` with `values`, each in the type that llama.cpp reads, or else that the key had."""
     result = dict(metadata)
     for key, value in values.items():
@@ -56,7 +54,7 @@ def overridden(metadata: Mapping[str, Any], values: Mapping[str, Value]) -> dict
         if key in metadata:
             wanted = wanted or value_types(metadata[key])[0]
         elif wanted is None and (hint := suggestion(key, metadata)):
-            warn(f"The model has no key {key}, so it is added.{hint}")
+            notes.append(f"The model has no key {key}, so it is added.{hint}")
         result[key] = value if wanted is None else _typed(key, value, wanted)
     return result
 
@@ -93,24 +91,14 @@ def _typed(key: str, value: Value, wanted: str) -> Any:
         raise ArgumentError(f"{key} is {wanted}, which cannot hold {value!r:.60}.") from None
 
 
-_FAULTS_SHOWN = 3
-
-
-def check_edits(contents: Contents, source: Checkpoint, edits: Mapping[str, Value]) -> None:
+def check_edits(contents: Contents, source: Source, edits: Mapping[str, Value]) -> Notes:
     """Raise if the edits cause a fault. One that the source has already may stay."""
-    if not edits:
-        return
-    with warnings.catch_warnings(action="ignore"):  # they show when the edits are applied
-        metadata = overridden(contents.metadata, edits)
-    edited = as_checkpoint(replace(contents, metadata=metadata), source)
+    edited = as_source(replace(contents, metadata=overridden(contents.metadata, edits, [])), source)
     if faults := header_faults(edited):
-        before = header_faults(as_checkpoint(contents, source))
+        before = header_faults(as_source(contents, source))
         # A template that is given must render, even if the source's failed in the same way.
         faults = [f for f in faults if f not in before or f.partition(" ")[0] in edits]
     if faults:
-        raise ArgumentError(
-            f"The changed metadata would spoil the file. {' '.join(faults[:_FAULTS_SHOWN])}"
-        )
-    if any(key.startswith("tokenizer.") for key in edits):
-        for fault in chat_faults(edited.metadata):
-            warn(fault)
+        raise ArgumentError(f"The changed metadata would spoil the file. {' '.join(faults[:3])}")
+    changes_tokenizer = any(key.startswith("tokenizer.") for key in edits)
+    return list(chat_faults(edited.container.metadata)) if changes_tokenizer else []

@@ -1,11 +1,8 @@
-"""Deciding all that a conversion will write: keys, formats, files and their sizes.
-
-From chosen formats to tensors that are quantized when they are read.
-"""
+"""Deciding all that a conversion will write: keys, formats, files and their sizes."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +11,10 @@ import numpy as np
 
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion import repack
-from q7x2.conversion.adapters import restoring_formats
 from q7x2.conversion.calibrate import CALIBRATION_KEYS, Calibration, calibration_keys
 from q7x2.conversion.contents import Contents
-from q7x2.conversion.formats import choose
-from q7x2.conversion.grids import GRID_FORMAT, tell_of_grids, trained_grids
+from q7x2.conversion.formats import choose, is_storable, storable_formats
+from q7x2.conversion.grids import GRID_FORMAT, grid_notes, trained_grids
 from q7x2.conversion.importance import (
     IMATRIX_KEYS,
     check_importance,
@@ -26,15 +22,15 @@ from q7x2.conversion.importance import (
     imatrix_keys,
     sparing_drafts,
 )
-from q7x2.conversion.options import Options, parse_size
+from q7x2.conversion.inputs import Inputs
+from q7x2.conversion.options import Options
 from q7x2.conversion.overrides import overridden
-from q7x2.conversion.write import Conversion, plan_files, summarize
-from q7x2.errors import ArgumentError, warn
+from q7x2.conversion.write import plan_files, summarize
+from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.split import Shard
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
-from q7x2.models.recipes import RECIPES, Choice
-from q7x2.quants.formats.table import DTYPES, GGUF_TYPES
+from q7x2.models.recipes import RECIPES, Recipe
 
 _FILE_TYPE = "general.file_type"
 # How the keys start that say how a file's tensors were made.
@@ -63,71 +59,56 @@ class Plan:
     tensors: dict[str, Tensor]
     fallbacks: dict[str, str]
     on_grid: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
 
     def shards(self) -> list[Shard]:
-        count, size = self.options.split_max_tensors, self.options.split_max_size
-        limits = {"max_tensors": count, "max_bytes": None if size is None else parse_size(size)}
-        return plan_files(self.options.path, self.metadata, self.tensors, **limits)
+        limits = {
+            "max_tensors": self.options.split_max_tensors,
+            "max_bytes": self.options.split_max_size,
+        }
+        return plan_files(self.options.output, self.metadata, self.tensors, **limits)
 
 
-def make_plan(
-    contents: Contents,
-    options: Options,
-    imatrix: Imatrix | None,
-    calibration: Calibration | None,
-    *,
-    read: bool = True,
-) -> Plan:
+def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = True) -> Plan:
     """Choose the formats and check them.
 
     `calibration` runs the model only to meet a size, and weights are `read` only to see whether
     they repack or lie on a grid. A plan that is made without these is a forecast, and must not be
     written.
     """
-    recipe = options.formats.recipe
-    only = recipe.base if recipe else None
+    contents, options, imatrix, notes = inputs.contents, inputs.options, inputs.imatrix, Notes()
+    only = options.recipe.base if options.recipe else None
     tensors = repack.gguf_equivalents(contents.tensors, only, read=read)
-    metadata = overridden(_metadata(contents, options, imatrix), options.edits)
+    metadata = overridden(_metadata(contents, options, imatrix), options.edits, notes)
     importance = None if imatrix is None else fitted_importance(imatrix, tensors)
-
-    is_guess = options.formats.size is not None and calibration is None
+    is_guess = options.size is not None and calibration is None
     seeks_grids = read and not is_guess and only not in (*FLOAT_FORMATS, "Q8_0")
     grids = trained_grids(tensors) if seeks_grids else {}
     usable = {} if options.rebalance else grids
-    choices = choose(tensors, contents, metadata, options, calibration, usable)
-    choices = restoring_formats(choices, contents.unmerged, options.allow_requantize)
+    choices = choose(tensors, inputs, metadata, calibration, usable, notes)
     choices = sparing_drafts(tensors, choices, importance)
     if not options.is_calibrated:
-        check_importance(tensors, choices, importance, dry_run=options.dry_run)
+        notes += check_importance(tensors, choices, importance, dry_run=options.dry_run)
     formats = storable_formats(tensors, choices)
-    converted = encoded_tensors(
-        tensors, formats, importance, allow_requantize=options.allow_requantize
-    )
+    converted = encoded_tensors(tensors, formats, notes, importance, options.allow_requantize)
     on_grid = {name: each for name, each in usable.items() if formats[name] == GRID_FORMAT}
     converted |= on_grid
-    tell_of_grids(grids, formats, options.rebalance)
+    notes += grid_notes(grids, formats, options.rebalance)
     if contents.is_folder:
-        repack.warn_of_changes(tensors, formats)
-        repack.warn_of_old_builds(metadata["general.architecture"], formats)
-    if recipe is None and _FILE_TYPE not in options.edits:
-        metadata[_FILE_TYPE] = _commonest_file_type(converted)
-    fallbacks = {
-        name: choice.wanted for name, choice in choices.items() if choice.wanted != choice.format
-    }
-    return Plan(options, metadata, converted, fallbacks, tuple(on_grid))
-
-
-def report(plan: Plan) -> Conversion:
-    """What the plan will write. Warns if some tensors cannot have the format that was wanted."""
-    result = summarize(plan.shards(), plan.fallbacks)
-    changes = Counter((wanted, result.formats[name]) for name, wanted in plan.fallbacks.items())
-    if changes:
+        notes += repack.other_changes(tensors, formats)
+        notes += repack.needs_of_llama_cpp(metadata["general.architecture"], formats)
+    if options.recipe is None and _FILE_TYPE not in options.edits:
+        metadata[_FILE_TYPE] = file_type(converted)
+    fallbacks = {name: each.wanted for name, each in choices.items() if each.wanted != each.format}
+    plan = Plan(options, metadata, converted, fallbacks, tuple(on_grid), notes)
+    if changes := Counter((wanted, formats[name]) for name, wanted in fallbacks.items()):
         listed = ", ".join(f"{n} from {old} to {new}" for (old, new), n in changes.most_common())
-        warn(
+        notes.append(
             f"{changes.total()} tensors fall back, as their rows are no multiple of the block: "
-            f"{listed}. The model takes {result.bits_per_weight:.2f} bits per weight."
+            f"{listed}. The model takes {summarize(plan.shards(), {}).bits_per_weight:.2f} "
+            "bits per weight."
         )
-    return result
+    return plan
 
 
 def _metadata(contents: Contents, options: Options, imatrix: Imatrix | None) -> dict[str, Any]:
@@ -137,8 +118,7 @@ def _metadata(contents: Contents, options: Options, imatrix: Imatrix | None) -> 
     a placeholder of the same type.
     """
     metadata = contents.metadata | {"general.quantization_version": gguf.GGML_QUANT_VERSION}
-    recipe = options.formats.recipe
-    if recipe is None:
+    if (recipe := options.recipe) is None:
         metadata[_FILE_TYPE] = 0
     elif recipe.file_type is not None:
         metadata[_FILE_TYPE] = recipe.file_type
@@ -154,40 +134,28 @@ def _metadata(contents: Contents, options: Options, imatrix: Imatrix | None) -> 
     return {key: value for key, value in metadata.items() if not key.startswith(outdated)} | origin
 
 
-def _commonest_file_type(tensors: Mapping[str, Tensor]) -> int:
-    """`general.file_type` has no value for a free mix, so it names the commonest format."""
+def file_type(tensors: Mapping[str, Tensor], recipe: Recipe | None = None) -> int:
+    """`general.file_type` has no value for a free mix, so there it names the commonest format."""
     weights: Counter[str] = Counter()
     for tensor in tensors.values():
         weights[tensor.format] += math.prod(tensor.shape)
-    for format, _ in weights.most_common():
-        for recipe in RECIPES.values():
-            if recipe.base == format and recipe.file_type is not None:
-                return recipe.file_type
-    return gguf.LlamaFileType.ALL_F32.value
-
-
-def storable_formats(
-    tensors: Mapping[str, Tensor], choices: Mapping[str, Choice]
-) -> dict[str, str]:
-    """The chosen formats, with F32 for a tensor that is kept but that GGUF cannot hold as it is."""
-    return {
-        name: choice.format if choice.quantizable or _is_storable(tensors[name]) else "F32"
-        for name, choice in choices.items()
-    }
+    alike = (x for format, _ in weights.most_common() for x in RECIPES.values() if x.base == format)
+    types = (each.file_type for each in (recipe, *alike) if each is not None)
+    return next((each for each in types if each is not None), gguf.LlamaFileType.ALL_F32.value)
 
 
 def encoded_tensors(
     tensors: Mapping[str, Tensor],
     formats: Mapping[str, str],
+    notes: Notes,
     importance: Mapping[str, np.ndarray] | None = None,
-    *,
     allow_requantize: bool = False,
 ) -> dict[str, Tensor]:
     """The tensors in `formats`, in its order. One that has its format already keeps its bits."""
     result, inexact = {}, []
     for name, format in formats.items():
         tensor = tensors[name]
-        if format == tensor.format and _is_storable(tensor):
+        if format == tensor.format and is_storable(tensor):
             result[name] = tensor
             continue
         if tensor.is_quantized and not tensor.has_blocks:
@@ -202,14 +170,8 @@ def encoded_tensors(
         tensor.check_requantizing(format, name, allow_requantize)
         result[name] = tensor.encoded(format, name, (importance or {}).get(name))
     if inexact:
-        warn(
+        notes.append(
             f"This conversion is not lossless: {len(inexact)} tensors, such as {inexact[0]!r} "
             f"({tensors[inexact[0]].format}), have no exact GGUF form and are rounded again."
         )
     return result
-
-
-def _is_storable(tensor: Tensor) -> bool:
-    """Whether GGUF can hold the tensor's bytes as they are."""
-    is_raw = tensor.format in DTYPES or tensor.read_blocks is not None
-    return tensor.has_blocks or (tensor.format in GGUF_TYPES and is_raw)

@@ -1,12 +1,11 @@
 """Repacking: moving quantized safetensors into GGUF's blocks, with no value changed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from q7x2.errors import UnsupportedError, warn
+from q7x2.errors import UnsupportedError
 from q7x2.io.tensor import Tensor
-from q7x2.models.recipes import Choice
 from q7x2.quants.array import split_gain
 from q7x2.quants.formats.foreign import may_be_q4_0
 from q7x2.quants.formats.table import BLOCKS
@@ -41,43 +40,30 @@ def gguf_equivalents(
     return result
 
 
-def keeping_repacked(
-    tensors: Mapping[str, Tensor], choices: Mapping[str, Choice], base: str | None
-) -> dict[str, Choice]:
-    """A recipe's choices, except that a tensor which has the recipe's `base` format keeps it.
-
-    The recipe may give that tensor more bits, but they could not bring back what it has lost.
-    """
-    if base is None or base not in BLOCKS:
-        return dict(choices)
-    kept = Choice(base, base, needs_imatrix=False, quantizable=True)
-    return {name: kept if tensors[name].format == base else choices[name] for name in choices}
-
-
-def warn_of_changes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> None:
-    """Warn of what a conversion of quantized safetensors does besides repacking."""
+def other_changes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> Iterator[str]:
+    """What a conversion of quantized safetensors does besides repacking."""
     packed = [name for name, tensor in tensors.items() if tensor.is_quantized]
     if widened := [n for n in packed if formats[n] == "F32" and not tensors[n].has_blocks]:
-        warn(
+        yield (
             f"This is no repack: {len(widened)} tensors, such as {widened[0]!r} "
             f"({tensors[widened[0]].format}), are written as F32, which keeps their values in far "
             "more bytes. For a small file, choose a recipe and pass --allow-requantize."
         )
     rounded = [n for n, to in formats.items() if to in BLOCKS and not tensors[n].is_quantized]
     if rounded and packed and all(formats[name] == tensors[name].format for name in packed):
-        warn(
+        yield (
             f"This conversion is not lossless: {len(packed)} quantized tensors keep their values, "
             f"but the recipe quantizes {len(rounded)} float ones, such as {rounded[0]!r}. "
             "The recipe COPY keeps those too."
         )
 
 
-def warn_of_old_builds(architecture: str, formats: Mapping[str, str]) -> None:
-    """Warn of NVFP4 multipliers that only recent builds of llama.cpp apply."""
+def needs_of_llama_cpp(architecture: str, formats: Mapping[str, str]) -> Iterator[str]:
+    """Only recent builds apply some NVFP4 multipliers."""
     scaled = [n for n, format in formats.items() if format == "NVFP4" and _scale_name(n) in formats]
     is_biased = any(name.removesuffix("weight") + "bias" in formats for name in scaled)
     if scaled and (is_biased or architecture not in _SCALED_IN_OLD_BUILDS):
-        warn(
+        yield (
             f"This {architecture} model in NVFP4 needs a recent build of llama.cpp. Builds as late "
             "as b9222 may leave out or misplace its multipliers, and give NaN or wrong results."
         )

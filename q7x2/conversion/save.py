@@ -1,22 +1,19 @@
 """Writing a loaded model, with any edits, as GGUF."""
 
-import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import gguf
 import numpy as np
 
 from q7x2.conversion import repack
-from q7x2.conversion.contents import in_newer_layout, read_contents
-from q7x2.conversion.plan import encoded_tensors, storable_formats
+from q7x2.conversion.contents import Contents, in_newer_layout, read_contents
+from q7x2.conversion.formats import storable_formats
+from q7x2.conversion.plan import encoded_tensors, file_type
 from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.io.atomic import check_target
-from q7x2.io.checkpoint import Checkpoint, open_checkpoint
 from q7x2.io.gguf.split import plan_shards
 from q7x2.io.names import HEAD
 from q7x2.io.paths import StrPath
@@ -24,14 +21,15 @@ from q7x2.io.stopping import keeping_interrupts
 from q7x2.io.streaming import TensorInfo
 from q7x2.io.tensor import Tensor, Values
 from q7x2.models.checks import check_model
-from q7x2.models.mapping.bindings import bind
+from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.model import Model, origin_of, with_own_head_if_adapted
-from q7x2.models.recipes import RECIPES, choose_formats, get_recipe
+from q7x2.models.recipes import choose_formats, get_recipe
+from q7x2.models.spec import ModelSpec
 from q7x2.quants.array import QuantizedArray
 from q7x2.quants.formats.expanded import EXPANSIONS
 from q7x2.quants.products import is_traced
+from q7x2.source import open_source
 
-_FILE_TYPE = "general.file_type"
 _EXPANDED = {expansion.format.name: name for name, expansion in EXPANSIONS.items()}
 
 
@@ -71,38 +69,39 @@ def save(
         raise ArgumentError("A model cannot be saved inside jax.jit or jax.grad.")
     check_target(path, overwrite=overwrite)
     origin = origin_of(model)
-    found = origin.checked_path(model.spec) if source is None else source
-    with keeping_interrupts(), open_checkpoint(found) as checkpoint:
+    opened = open_source(origin.checked_path(model.spec) if source is None else source).fetched
+    with keeping_interrupts():
         if source is None:
-            origin.check_unchanged(checkpoint.container)
-        contents = read_contents(checkpoint)
-        check_target(path, overwrite=overwrite, inputs=contents.inputs)
-
-        changed = _changed_tensors(with_own_head_if_adapted(model), checkpoint)
-        contents = in_newer_layout(contents, checkpoint, changed.keys() - {HEAD})
-        tensors = _storable(_updated(contents.tensors, changed), contents.settings)
-        metadata = contents.metadata
+            origin.check_unchanged(opened.container)
+        contents = read_contents(opened)
+        check_target(path, overwrite=overwrite, inputs=opened.files)
+        changed = _changed_tensors(with_own_head_if_adapted(model), opened.bindings.complete())
+        contents = in_newer_layout(contents, opened, changed.keys() - {HEAD})
+        tensors, metadata = (
+            _storable(_updated(contents.tensors, changed), contents),
+            contents.metadata,
+        )
         if contents.is_folder or origin.recipe is not None:
-            metadata = metadata | _format_keys(tensors, origin.recipe)
-
+            label = file_type(tensors, get_recipe(origin.recipe) if origin.recipe else None)
+            version = {"general.quantization_version": gguf.GGML_QUANT_VERSION}
+            metadata = metadata | version | {"general.file_type": label}
+        opened.note(*contents.notes)
         infos = [TensorInfo(name, each.format, each.shape) for name, each in tensors.items()]
         shards = plan_shards(path, metadata, infos)
-        write_files(shards, tensors, overwrite=overwrite, inputs=contents.inputs, progress=progress)
+        write_files(shards, tensors, overwrite, opened.files, progress)
         return summarize(shards, {})
 
 
-def _changed_tensors(model: Model, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _changed_tensors(model: Model, bindings: Bindings[ModelSpec]) -> dict[str, Tensor]:
     """Those of the model's tensors that are not as in its source. Each is read again to write."""
-    bindings = bind(checkpoint)
-    bindings.check_complete()
     names = model.tensors()
     has_same_tensors = names.keys() - {HEAD} == bindings.tensors.keys() - {HEAD}
     if replace(bindings.spec, tied=model.spec.tied) != model.spec or not has_same_tensors:
         raise ArgumentError(
-            f"{checkpoint.origin} is not this model's source: its settings or tensors are others."
+            f"{bindings.origin} is not this model's source: its settings or tensors are others."
         )
     if model.spec.tied and not bindings.spec.tied:
-        raise ArgumentError(f"{checkpoint.origin} has a head of its own, which this model lacks.")
+        raise ArgumentError(f"{bindings.origin} has a head of its own, which this model lacks.")
 
     def read(name: str) -> Values:
         return Tensor.held(model.tensor(name), name).read()
@@ -144,21 +143,9 @@ def _updated(tensors: Mapping[str, Tensor], changed: Mapping[str, Tensor]) -> di
     }
 
 
-def _storable(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
+def _storable(tensors: Mapping[str, Tensor], contents: Contents) -> dict[str, Tensor]:
     """The tensors in GGUF's formats, with every value kept, as the recipe COPY writes them."""
     tensors = repack.gguf_equivalents(tensors)
-    formats = storable_formats(tensors, choose_formats(tensors, settings, "COPY"))
-    repack.warn_of_changes(tensors, formats)
-    return encoded_tensors(tensors, {name: formats[name] for name in tensors})
-
-
-def _format_keys(tensors: Mapping[str, Tensor], recipe: str | None) -> dict[str, Any]:
-    """The keys that label a file's formats: by its recipe, or else by the commonest one."""
-    weights: Counter[str] = Counter()
-    for tensor in tensors.values():
-        weights[tensor.format] += math.prod(tensor.shape)
-    ((commonest, _),) = weights.most_common(1)
-    labels = [get_recipe(recipe)] if recipe else []
-    labels += [each for each in RECIPES.values() if each.base == commonest]
-    file_type = next((each.file_type for each in labels if each.file_type is not None), 0)
-    return {"general.quantization_version": gguf.GGML_QUANT_VERSION, _FILE_TYPE: file_type}
+    formats = storable_formats(tensors, choose_formats(tensors, contents.settings, "COPY"))
+    contents.notes.extend(repack.other_changes(tensors, formats))
+    return encoded_tensors(tensors, {name: formats[name] for name in tensors}, contents.notes)

@@ -50,22 +50,18 @@ class Conversion:
     formats: dict[str, str] = field(repr=False)
     fallbacks: dict[str, str] = field(repr=False)
     kl_divergence: float | None = None
-    shapes: dict[str, tuple[int, ...]] = field(repr=False, kw_only=True)
-    output_error: float | None = field(default=None, kw_only=True)
-    mmproj: "Conversion | None" = field(default=None, repr=False, kw_only=True)
-    peak_memory: int | None = field(default=None, kw_only=True)
-    disk_space: int | None = field(default=None, kw_only=True)
-    download: int | None = field(default=None, kw_only=True)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    output_error: float | None = None
+    mmproj: "Conversion | None" = field(default=None, repr=False)
+    peak_memory: int | None = None
+    disk_space: int | None = None
+    download: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, other than `shapes`, as plain values that `json.dumps` takes."""
         values = {name: value for name, value in vars(self).items() if name != "shapes"}
-        for name in ("output_error", "peak_memory", "disk_space", "download"):
-            if values[name] is None:
-                del values[name]
-        if (tower := values.pop("mmproj")) is not None:
-            values["mmproj"] = tower.to_dict()
-        return values | {"files": [str(file) for file in self.files]}
+        tower = self.mmproj and self.mmproj.to_dict()
+        return values | {"files": [str(file) for file in self.files], "mmproj": tower}
 
 
 def exact_size(
@@ -97,7 +93,6 @@ def summarize(shards: Sequence[Shard], fallbacks: Mapping[str, str]) -> Conversi
 def write_files(
     shards: Sequence[Shard],
     tensors: Mapping[str, Tensor],
-    *,
     overwrite: bool = False,
     inputs: Iterable[StrPath] = (),
     progress: bool = False,

@@ -1,9 +1,4 @@
-"""Large arrays in mapped temporary files, which the system moves to disk if memory runs short.
-
-Tokens in batches of few shapes, and the values that are kept for each token between layers.
-
-Chunks of token ids, brought to one shape so that one compiled program serves them all.
-"""
+"""Tokens in batches of few shapes, and the activations that are kept for them between layers."""
 
 import copy
 import math
@@ -11,7 +6,7 @@ import mmap
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +16,8 @@ from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from q7x2.errors import ArgumentError, OutputError
-from q7x2.models.checks import check_context, check_model
-from q7x2.models.model import Model, mesh_of
-from q7x2.models.weights.sharding import data_size
+from q7x2.models.checks import check_context
+from q7x2.models.model import Model
 from q7x2.quants.products import checked_ids
 
 LEAST_MAPPED_BYTES = 1 << 20  # a smaller array is not worth a file
@@ -60,6 +54,11 @@ class Batch(NamedTuple):
 
     ids: np.ndarray  # [B, T]
     lengths: np.ndarray  # [B]
+    patches: Any = None  # for a tower, the `Patches` that stand in for tokens
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
 
     @property
     def mask(self) -> np.ndarray:
@@ -71,9 +70,9 @@ def batch_tokens() -> int:
     return CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
 
 
-def padded_batches(ids: np.ndarray, lengths: np.ndarray) -> list[Batch]:
+def padded_batches(ids: np.ndarray, lengths: np.ndarray, size: int | None = None) -> list[Batch]:
     """Texts `[n, T]` with their lengths `[n]`, in order, as batches of one shape."""
-    size = max(1, batch_tokens() // ids.shape[1])
+    size = size or max(1, batch_tokens() // ids.shape[1])
     missing = -len(ids) % size
     ids = np.pad(ids.astype(np.int32), ((0, missing), (0, 0))).reshape(-1, size, ids.shape[1])
     lengths = np.pad(lengths.astype(np.int32), (0, missing)).reshape(-1, size)
@@ -111,6 +110,9 @@ class TokenValues:
             like,
         )
 
+    def flat(self) -> np.ndarray:
+        return self.rows
+
     def view(self, number: int) -> Any:
         """A batch's values, to be changed in place."""
         span, shape = slice(*self._starts[number : number + 2]), self._shapes[number]
@@ -137,12 +139,29 @@ class TokenValues:
         return zeros
 
 
+class DeviceValues(TokenValues):
+    """The same, on the device, for a model that is resident there. They have no `rows`."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+
+    def flat(self) -> np.ndarray:
+        return np.concatenate([np.vstack(each) for each in jax.device_get(self._values).values()])
+
+    def view(self, number: int) -> Any:
+        return self._values[number]
+
+    __getitem__ = view
+
+    def __setitem__(self, number: int, values: Any) -> None:
+        self._values[number] = values
+
+
 Chunks = ArrayLike | Iterable[Sequence[int] | ArrayLike]
 
 
 def padded_chunks(model: Model, chunks: Chunks) -> tuple[np.ndarray, np.ndarray]:
     """Checked ids `[n, T]`, padded to the longest chunk, and each chunk's length `[n]`."""
-    check_model(model)
     wrong = ArgumentError(
         "Chunks must be an integer array [chunks, tokens] or a list of id lists, none of them "
         "empty. q7x2.text_chunks makes them from text."
@@ -162,17 +181,3 @@ def padded_chunks(model: Model, chunks: Chunks) -> tuple[np.ndarray, np.ndarray]
         padded[: len(row)] = row
     checked_ids(ids, model.spec.vocab_size, "Token id")
     return ids.astype(np.int32), lengths
-
-
-def batches(
-    model: Model, ids: np.ndarray, lengths: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids `[B, T]` and lengths `[B]`, with one chunk for each device on the mesh's data axis.
-
-    Without a mesh, B is 1. Chunks of length 0 fill up the last batch.
-    """
-    size = data_size(mesh_of(model))
-    for start in range(0, len(ids), size):
-        batch = slice(start, start + size)
-        missing = size - len(ids[batch])
-        yield np.pad(ids[batch], ((0, missing), (0, 0))), np.pad(lengths[batch], (0, missing))

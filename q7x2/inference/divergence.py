@@ -1,16 +1,9 @@
-"""Losses and KL divergences from the last layer's states, one tile of the vocabulary at a time.
+"""Losses and divergences from the last layer's activations, one tile of the vocabulary at a time.
 
 A softmax needs only a few sums over each tile, so no position's logits are ever held whole.
-
-How far a model's outputs are from another's: the quantity that calibration lowers.
-
-For logits it is the KL divergence. For an embedder's vectors and a reranker's scores it is half
-the squared distance, which for vectors of length one is one minus their cosine. That is the KL
-divergence of two normal distributions around them, so the same estimates of cost hold for both.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,14 +12,16 @@ from jax import Array, lax
 
 from q7x2 import xla
 from q7x2.inference.batches import Batch
-from q7x2.inference.head import compared, head_tiles, pooled_outputs, tile_logits
-from q7x2.inference.layered import StreamedModel
-from q7x2.inference.runner import run_layers
+from q7x2.inference.runner import Runner
+from q7x2.inference.streaming import LayerwiseModel
 from q7x2.io.progress import progress_bar
+from q7x2.meshes import constrained, on_auto_axes
+from q7x2.models.layers.head import head
+from q7x2.models.spec import ModelSpec
+from q7x2.models.taps import Request
+from q7x2.models.weights.banks import Stack
 
 MOST_POSITIONS, MOST_LOGITS = 256, 1 << 24  # at once
-
-Tile = tuple[slice, Callable[[np.ndarray], Array]]  # token ids, and `[1, T, width]` to their logits
 
 
 class Scores(NamedTuple):
@@ -47,32 +42,25 @@ class _Sums(NamedTuple):
     gap: Any  # the sum of `(reference's logit - logit) * exp(reference's logit - its peak)`
 
 
-def tiles_of(model: StreamedModel) -> Iterator[Tile]:
-    return ((ids, partial(tile_logits, model.spec, outer)) for ids, outer in head_tiles(model))
-
-
 def score_positions(
-    heads: Sequence[Iterable[Tile]],
-    states: Sequence[np.ndarray],
-    positions: np.ndarray,
-    targets: np.ndarray,
+    runners: Sequence[Runner], positions: np.ndarray, targets: np.ndarray
 ) -> list[Scores]:
-    """Score some models. The last is the reference, whose logits are computed once for all.
+    """Score finished runs of the same batches. The last is the reference for all.
 
-    Args:
-        heads: Each model's tiles, which must cover the same ids.
-        states: Each model's output of the last layer, `[tokens, width]`.
-        positions: The rows of `states` to score.
-        targets: The token that follows each of those.
+    `positions` count the batches' tokens in order, and `targets` are the tokens that follow them.
     """
+    specs, states = [each.model.spec for each in runners], [each.states.flat() for each in runners]
     sums: _Sums | None = None
-    for tiles in zip(*heads, strict=True):
+    for tiles in zip(*(each.model.head_tiles() for each in runners), strict=True):
         ids = tiles[0][0]
         size = max(1, min(MOST_POSITIONS, MOST_LOGITS // (ids.stop - ids.start)))
         steps = []
         for start in range(0, len(positions), size):
             step = np.minimum(np.arange(start, start + size), len(positions) - 1)
-            logits = [f(x[positions[step]][None]) for (_, f), x in zip(tiles, states, strict=True)]
+            logits = [
+                tile_logits(spec, outer, x[positions[step]][None])
+                for spec, (_, outer), x in zip(specs, tiles, states, strict=True)
+            ]
             steps.append(np.asarray(_tile_sums(logits, targets[step] - ids.start), np.float64))
         new = _Sums(*np.concatenate(steps, axis=-1)[..., : len(positions)])
         new = new._replace(best=new.best + ids.start)
@@ -113,20 +101,51 @@ def _merged(old: _Sums, new: _Sums) -> _Sums:
 
 
 def mean_divergence(
-    model: StreamedModel,
-    reference: StreamedModel,
+    model: LayerwiseModel,
+    reference: LayerwiseModel,
     batches: Sequence[Batch],
-    *,
     progress: bool = False,
 ) -> float:
-    """The mean over positions or texts. For logits it is KL(reference || model), in nats."""
-    spec, models = model.spec, (model, reference)
-    with progress_bar("Scoring", 2 * len(spec.layers), "layers", progress) as bar:
-        streams = [run_layers(each, batches, bar.update) for each in models]
-    if spec.pooling is not None:
-        found, expected = (np.asarray(compared(spec, pooled_outputs(each))) for each in streams)
+    """The quantity that calibration lowers, as a mean over positions or texts.
+
+    For logits it is KL(reference || model), in nats. For an embedder's vectors and a reranker's
+    scores it is half the squared distance, which for unit vectors is one minus their cosine. That
+    is the KL divergence of two normal distributions, so the same estimates of cost hold for both.
+    """
+    with progress_bar("Scoring", 2 * len(model.spec.layers), "layers", progress) as bar:
+        runners = [Runner(each, batches).run(bar.update) for each in (model, reference)]
+    if model.spec.pooling is not None:
+        found, expected = (np.asarray(compared(model.spec, pooled(each))) for each in runners)
         return float(np.square(found - expected).sum(-1).mean() / 2)
     positions = np.flatnonzero(np.concatenate([batch.mask.ravel() for batch in batches]))
-    states, targets = [each.states.rows for each in streams], np.zeros(len(positions), np.int32)
-    scores, _ = score_positions(list(map(tiles_of, models)), states, positions, targets)
+    scores, _ = score_positions(runners, positions, np.zeros(len(positions), np.int32))
     return float(scores.divergences.mean())
+
+
+def pooled(runner: Runner) -> np.ndarray:
+    """An embedder's or a reranker's output for each text, after the last layer: `[texts, n]`."""
+    model, outputs = runner.model, []
+    for number, batch in enumerate(runner.batches):
+        found = _pooled(model.spec, model.outer, batch.mask, runner.states[number])
+        outputs.append(np.asarray(found)[batch.lengths > 0, 0])
+    return np.concatenate(outputs)
+
+
+def compared(spec: ModelSpec, outputs: Array | np.ndarray) -> Array:
+    """What matters of pooled outputs: scores as they are, and a vector's direction."""
+    if spec.pooling is not None and spec.pooling.labels:
+        return jnp.asarray(outputs)
+    return jnp.asarray(outputs) / jnp.linalg.norm(outputs, axis=-1, keepdims=True)
+
+
+@xla.repeatable_jit(0)
+@on_auto_axes
+def tile_logits(spec: ModelSpec, outer: Stack, x: Array) -> Array:
+    """The logits `[B, T, rows]` for one of a model's `head_tiles`."""
+    logits, _ = head(spec, outer, x, jnp.ones(x.shape[:2], bool), Request())
+    return constrained(logits, outer.mesh)
+
+
+@xla.repeatable_jit(0)
+def _pooled(spec: ModelSpec, outer: Stack, mask: Array, x: Array) -> Array:
+    return head(spec, outer, x, mask, Request(), pooled=True)[0]

@@ -1,26 +1,19 @@
 """Perplexity, and how far a model's predictions are from a reference's."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import jax
 import numpy as np
-from jax import Array
 
 from q7x2.errors import ArgumentError
-from q7x2.inference.batches import Chunks, batches, padded_batches, padded_chunks
-from q7x2.inference.divergence import Scores, Tile, score_positions, tiles_of
-from q7x2.inference.layered import StreamedModel, as_model
-from q7x2.inference.runner import run_layers
-from q7x2.io.names import in_layer
+from q7x2.inference.batches import Chunks, padded_chunks
+from q7x2.inference.divergence import Scores, score_positions
+from q7x2.inference.runner import Runner
+from q7x2.inference.streaming import LayerwiseModel, ResidentModel
 from q7x2.io.progress import progress_bar
-from q7x2.meshes import constrained
 from q7x2.models.checks import check_context, check_decoder
-from q7x2.models.forward import forward, logits_of
-from q7x2.models.model import Model, mesh_of
-from q7x2.models.taps import tap
+from q7x2.models.model import Model
 from q7x2.tokenizer import Tokenizer
 
 ROUND_TOKENS = 1 << 16  # for each reading of a streamed model; this bounds the temporary files
@@ -82,57 +75,61 @@ def evaluate(
         print(result.perplexity, result.kl_divergence)
         ```
     """
-    ids, lengths = _checked_chunks([model], chunks, reference)
-    if reference is not None and mesh_of(reference) != mesh_of(model):
+    ours, theirs = (
+        ResidentModel.of(model),
+        None if reference is None else ResidentModel.of(reference),
+    )
+    if theirs is not None and theirs.outer.mesh != ours.outer.mesh:
         raise ArgumentError("Load the model and its reference with the same mesh.")
-    models = [model] if reference is None else [model, reference]
-    heads = [[(slice(0, model.spec.vocab_size), partial(_logits, each))] for each in models]
-    totals = _Totals(1, reference is not None)
-    with progress_bar("Evaluating", len(ids), "chunks", progress) as bar:
-        for batch, batch_lengths in batches(model, ids, lengths):
-            states = [np.asarray(_last_states(each, batch, batch_lengths)) for each in models]
-            totals.add(heads, states, batch, batch_lengths)
-            bar.update(np.count_nonzero(batch_lengths))
-    return totals.evaluations()[0]
+    return evaluate_all([ours], chunks, theirs, progress=progress)[0]
 
 
-def evaluate_streamed(
-    models: Sequence[StreamedModel],
+def evaluate_all(
+    models: Sequence[LayerwiseModel],
     chunks: Chunks,
-    reference: StreamedModel | None = None,
+    reference: LayerwiseModel | None = None,
     *,
     progress: bool = False,
 ) -> list[Evaluation]:
-    """`evaluate` for each of some models from `open_streamed`. The reference runs once for all.
-
-    One layer of one model is in memory at a time, so they may be of any size.
-    """
-    checked = None if reference is None else as_model(reference)
-    ids, lengths = _checked_chunks(list(map(as_model, models)), chunks, checked)
+    """`evaluate` for each of some models, all resident or all streamed. The reference runs once."""
     everyone = [*models] if reference is None else [*models, reference]
-    size = max(1, ROUND_TOKENS // ids.shape[1])
-    rounds = [slice(start, start + size) for start in range(0, len(ids), size)]
-    totals = _Totals(len(models), reference is not None)
-    steps = len(rounds) * sum(len(model.spec.layers) for model in everyone)
+    ids, lengths = _checked_chunks(everyone, chunks, reference)
+    roles = [f"Model {n + 1}" for n in range(len(models))] if models[1:] else ["The model"]
+    rounds = models[0].rounds(ids, lengths, max(1, ROUND_TOKENS // ids.shape[1]))
+    steps, done, found = len(rounds) * sum(len(each.spec.layers) for each in everyone), 0, []
     with progress_bar("Evaluating", steps, "layers", progress) as bar:
-        for own in rounds:
-            inputs = padded_batches(ids[own], lengths[own])
-            states = [run_layers(model, inputs, bar.update).states.rows for model in everyone]
-            totals.add(list(map(tiles_of, everyone)), states, ids[own], lengths[own])
-    return totals.evaluations()
+        for batches in rounds:
+            tokens = np.concatenate([batch.ids for batch in batches])
+            ends = np.concatenate([batch.lengths for batch in batches])[:, None]
+            # From a chunk's middle on, without its last token, which nothing follows.
+            offsets = np.arange(ids.shape[1])
+            positions = np.flatnonzero((offsets >= ends // 2) & (offsets < ends - 1))
+            runners = [Runner(each, batches).run(bar.update) for each in everyone]
+            found.append(score_positions(runners, positions, tokens.ravel()[positions + 1]))
+            for role, own in zip([*roles, "The reference"], found[-1], strict=False):
+                if len(spoilt := positions[~np.isfinite(own.losses)]):
+                    raise ArgumentError(
+                        f"{role}'s logits are NaN or infinite in chunk "
+                        f"{done + spoilt[0] // ids.shape[1] + 1}. "
+                        "Check its weights; if activations are float16, use float32."
+                    )
+            done += int(np.count_nonzero(ends))
+    scores = [Scores(*np.concatenate(own, axis=1)) for own in zip(*found, strict=True)]
+    baseline = None if reference is None else scores.pop()
+    return [_summary(done, own, baseline) for own in scores]
 
 
 def _checked_chunks(
-    models: Sequence[Model], chunks: Chunks, reference: Model | None
+    models: Sequence[LayerwiseModel], chunks: Chunks, reference: LayerwiseModel | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The chunks' ids and lengths, if every model can score them."""
-    first, *others = models if reference is None else [*models, reference]
+    first = models[0].weightless
     check_decoder(first)
     ids, lengths = padded_chunks(first, chunks)
     if lengths.min() < 3:
         raise ArgumentError(f"A chunk needs 3 tokens to score one, but one has {lengths.min()}.")
-    for other in others:
-        check_decoder(other)
+    for other in models[1:]:
+        check_decoder(other.weightless)
         if other is reference:
             _check_sizes(first.spec.vocab_size, other.spec.vocab_size)
         elif other.spec.vocab_size != first.spec.vocab_size:
@@ -140,46 +137,8 @@ def _checked_chunks(
                 f"The models have vocabularies of {first.spec.vocab_size} and of "
                 f"{other.spec.vocab_size} tokens. Evaluate them one at a time."
             )
-        check_context(other, ids.shape[1])
+        check_context(other.weightless, ids.shape[1])
     return ids, lengths
-
-
-class _Totals:
-    """The scores so far, for some models and then for any reference."""
-
-    def __init__(self, models: int, has_reference: bool) -> None:
-        self._models, self._has_reference, self._chunks = models, has_reference, 0
-        self._scores: list[list[Scores]] = []
-
-    def add(
-        self,
-        heads: Sequence[Iterable[Tile]],
-        states: Sequence[np.ndarray],
-        ids: np.ndarray,
-        lengths: np.ndarray,
-    ) -> None:
-        """Score each chunk from its middle on, without its last token, which nothing follows."""
-        offsets, ends = np.arange(ids.shape[1]), lengths[:, None]
-        positions = np.flatnonzero((offsets >= ends // 2) & (offsets < ends - 1))
-        self._scores.append(score_positions(heads, states, positions, ids.ravel()[positions + 1]))
-        for number, scores in enumerate(self._scores[-1]):
-            if len(spoilt := positions[~np.isfinite(scores.losses)]):
-                raise ArgumentError(
-                    f"{self._role(number)}'s logits are NaN or infinite in chunk "
-                    f"{self._chunks + spoilt[0] // ids.shape[1] + 1}. "
-                    "Check its weights; if activations are float16, use float32."
-                )
-        self._chunks += int(np.count_nonzero(lengths))
-
-    def evaluations(self) -> list[Evaluation]:
-        scores = [Scores(*np.concatenate(own, axis=1)) for own in zip(*self._scores, strict=True)]
-        reference = scores.pop() if self._has_reference else None
-        return [_summary(self._chunks, own, reference) for own in scores]
-
-    def _role(self, number: int) -> str:
-        if number == self._models:
-            return "The reference"
-        return "The model" if self._models == 1 else f"Model {number + 1}"
 
 
 def check_same_tokens(tokenizer: Tokenizer, reference: Tokenizer, chunks: np.ndarray) -> None:
@@ -203,19 +162,6 @@ def _other_vocabulary(evidence: str) -> ArgumentError:
         f"The reference has another vocabulary: {evidence}. "
         "Use the model that this one was made from."
     )
-
-
-@jax.jit
-def _last_states(model: Model, ids: Array, lengths: Array) -> Array:
-    """The last layer's output `[B * T, width]`. The logits are dropped, so are not computed."""
-    name = in_layer(len(model.spec.layers) - 1, "output")
-    states = tap(forward, name)(model, ids, lengths=lengths)[1][name]
-    return states.reshape(ids.size, -1)
-
-
-@jax.jit
-def _logits(model: Model, x: Array) -> Array:
-    return constrained(logits_of(model, x), mesh_of(model))
 
 
 def _summary(chunks: int, scores: Scores, reference: Scores | None) -> Evaluation:

@@ -1,4 +1,4 @@
-"""Running a layer's experts one at a time, each on all the tokens that chose it."""
+"""Running a streamed layer's experts one at a time, each on all the tokens that chose it."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ from jax import Array
 
 from q7x2 import xla
 from q7x2.inference.batches import Batch, TokenValues, batch_tokens
-from q7x2.inference.layered import LayerWeights
 from q7x2.inference.parts import WATCHING, Inputs, Rows, inputs_of, pulled_back
+from q7x2.inference.streaming import LayerWeights
 from q7x2.io.names import EXPERTS_SUFFIX
 from q7x2.models.layers.feed_forward import dense
 from q7x2.models.layers.scope import Scope
@@ -44,7 +44,8 @@ class Experts:
 
     def __init__(self, weights: LayerWeights, routing: TokenValues, batches: Sequence[Batch]):
         assert weights.spec.routed is not None
-        self._spec, self._weights, self._routing = weights.spec.routed, weights, routing.rows
+        assert weights.experts is not None
+        self._spec, self._read, self._routing = weights.spec.routed, weights.experts, routing.rows
         is_real = np.concatenate([batch.mask.ravel() for batch in batches])
         chosen = np.where(is_real[:, None], self._routing.chosen, self._spec.experts).ravel()
         self._choices = np.argsort(chosen, kind="stable")  # each expert's, in turn
@@ -79,7 +80,7 @@ class Experts:
     def _batches(self, expert: int) -> Iterator[tuple[Any, ...]]:
         """The expert's weights, some tokens, its place among their choices, inputs and shares."""
         first, load = int(self.loads[:expert].sum()), int(self.loads[expert])
-        stack = self._weights.expert(expert) if load else None
+        stack = self._read(expert) if load else None
         choices = self._choices[first : first + load]
         for start in range(0, load, self._size):
             tokens, slots = np.divmod(choices[start : start + self._size], self._spec.chosen)

@@ -1,9 +1,9 @@
-"""What a pass shows of each matrix: its inputs and, going backward, the gradients at its outputs.
+"""Each matrix's inputs and output gradients, as the runner gives them to calibration.
 
 A pass is an iterator of `Part`s, and each of those has an iterator of `Rows`. The work is done as
 they are read, so statistics of any size can be summed on the device:
 
-    for part in stream.inputs(weights):
+    for part in runner.inputs(weights):
         for rows in part.batches:
             for names, x in rows.inputs.items():
                 totals[part.expert, names] += x.T @ x
@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 from q7x2.models.taps import Request, Site, Taps
 
 Names = tuple[str, ...]  # projections that read the same input, such as `attn_q` and `attn_k`
-Inputs = OrderedDict[Names, Array]  # in the order of computation
+Inputs = OrderedDict[Names, Any]  # in the order of computation
 
 # In a forward pass, a layer's first part has one more input under this name: that of its experts,
 # weighted so that its `x.T @ x` is the sum of theirs when each is weighted by its `shares`.
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
     Attributes:
         inputs: `[rows, K]`. Where each head has a matrix, the heads lie side by side. An
-            embedding's input is token ids, `[rows]`.
+            embedding's input is token ids, `[rows]`, and that of resident experts is a `Site`.
         tokens: How many of the rows are real.
         shares: At an expert, the weight with which each row's output is mixed in, `[rows]`.
         gradients: In a backward pass, those at each matrix's output, `[rows, N]`.
@@ -83,7 +83,10 @@ def inputs_of(taps: Taps) -> Inputs:
         if name.endswith(".input"):
             _, names = sharing.get(id(site.value), (site, ()))
             sharing[id(site.value)] = site, (*names, name.removesuffix(".input"))
-    return OrderedDict((names, real_rows(site)) for site, names in sharing.values())
+    return OrderedDict(
+        (names, real_rows(site) if site.experts is None else site)
+        for site, names in sharing.values()
+    )
 
 
 def real_rows(site: Site) -> Array:

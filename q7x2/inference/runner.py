@@ -1,9 +1,21 @@
-"""The forward pass, a layer at a time."""
+"""The layer-by-layer runner: all of some tokens pass through a layer before the next is used.
 
+So a model of any size needs one layer in memory. Imatrix collection, evaluation, sampling and each
+stage of calibration attach to it:
+
+    runner = Runner(model, in_batches(chunks))
+    for weights in model.layers():
+        for part in runner.advancing(weights):
+            ...
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,95 +23,162 @@ from jax import Array
 from q7x2 import xla
 from q7x2.inference.batches import Batch, TokenValues
 from q7x2.inference.experts import Experts, Routing
-from q7x2.inference.layered import Embedding, LayerWeights, StreamedModel, outer_weights
 from q7x2.inference.parts import ALL_EXPERTS, WATCHING, Part, Rows, finish, inputs_of, real_rows
+from q7x2.inference.streaming import LayerWeights, LayerwiseModel
 from q7x2.io.names import in_layer
+from q7x2.meshes import on_auto_axes
+from q7x2.models.cache import Cache
 from q7x2.models.layers.block import block
 from q7x2.models.layers.feed_forward import EXPERTS_SUM
-from q7x2.models.layers.inputs import positions_of
-from q7x2.models.mixers import mixer_for
+from q7x2.models.layers.inputs import Overrides, positions_of
+from q7x2.models.mixers import MixerSpec, mixer_for
 from q7x2.models.pages import Store
 from q7x2.models.spec import LayerSpec
 from q7x2.models.taps import Request, Site, Taps
-from q7x2.models.weights.banks import Stack
+from q7x2.models.weights.banks import Stack, static
 
 
 class LayerInput(NamedTuple):
-    """All that a layer computes one batch from, beside its weights. Each is `[B, T, ...]`."""
+    """The activations that a layer computes one batch from. Each is `[B, T, ...]`."""
 
     x: Any
     per_layer_input: Any
-    borrowed: Any
-    experts_sum: Any
+    shared_kv: Any
+    experts_sum: Any  # if the runner computes it
 
 
-class Stream:
-    """The residual streams of some batches of tokens, on their way through a model.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Past:
+    """What a layer attends to in a decode step: the `store` of the mixer `owner` in a KV cache."""
+
+    store: Store
+    cache: Cache
+    owner: MixerSpec = static()
+
+
+class LayerCaches(Protocol):
+    """A KV cache that is read and written a layer at a time."""
+
+    def past(self, number: int) -> Past: ...
+
+    def add(self, number: int, entries: Store) -> None: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BoundLayer:
+    """`block` with one layer's weights and one batch's positions. No gradient reaches these."""
+
+    stack: Stack
+    index: int | None
+    outer_arrays: dict[str, Array]
+    lengths: Any
+    overrides: Overrides
+    past: Past | None
+    spec: LayerSpec = static()
+
+    def __call__(
+        self, request: Request, given: LayerInput, after_mixer: bool = False
+    ) -> tuple[Array, Store, Taps]:
+        """It gives KV entries only for a cache, or for a later layer that shares them."""
+        stack, past, length = self.stack, self.past, given.x.shape[1]
+        if given.experts_sum is not None:
+            stack = replace(stack, arrays={**stack.arrays, EXPERTS_SUM: given.experts_sum[None]})
+        cache = None if past is None else past.cache
+        x, entries, taps = block(
+            self.spec,
+            stack,
+            0 if self.index is None else self.index,
+            given.x,
+            positions_of(
+                [self.spec], self.outer_arrays, length, self.lengths, cache, self.overrides
+            ),
+            request,
+            past=past and mixer_for(past.owner).view(past.store, 0, past.cache),
+            borrowed=given.shared_kv,
+            per_layer_input=given.per_layer_input,
+            after_mixer=after_mixer,
+        )
+        is_needed = past is not None or mixer_for(self.spec.mixer).lends is not None
+        return x, entries if is_needed else {}, taps
+
+
+class Runner:
+    """The activations of some batches of tokens, on their way through a model.
 
     Each layer's weights are an argument, so they may differ from those of `model`.
 
     Attributes:
-        layer: The number of the next layer to run.
-        states: Each batch's input to that layer, `[B, T, width]`.
-        per_layer_inputs: Each batch's further embeddings, `[B, T, layers, side_width]`, if any.
-        lent: The keys and values that later layers will borrow, by the lender's number.
-
-    Example:
-        ```python
-        stream = Stream(model, in_batches(chunks))
-        for number in range(len(model.spec.layers)):
-            for part in stream.advancing(LayerWeights(model, number)):
-                ...
-        ```
+        states: Each batch's input to the next layer, `[B, T, width]`.
+        per_layer_inputs: Each batch's per-layer embeddings, `[B, T, layers, side_width]`, if any.
+        shared_kv: The keys and values that later layers will use, by the layer that made them.
     """
 
-    def __init__(self, model: StreamedModel, batches: Sequence[Batch]) -> None:
-        self.model, self.batches, self.outer = model, batches, outer_weights(model)
-        self.tokens = sum(int(batch.lengths.sum()) for batch in batches)
+    def __init__(
+        self, model: LayerwiseModel, batches: Sequence[Batch], caches: LayerCaches | None = None
+    ) -> None:
+        self.model, self.batches, self._caches = model, batches, caches
+        self.tokens = sum(batch.tokens for batch in batches)
         self.states, self.per_layer_inputs = self.new_values(), self.new_values()
-        self.lent: dict[int, TokenValues] = {}
-        self.layer = 0
-        embedding = Embedding(model, self.outer)
-        for number, batch in enumerate(batches):
-            self.states[number], self.per_layer_inputs[number] = embedding.forward(batch)
+        self.shared_kv: dict[int, TokenValues] = defaultdict(partial(model.new_values, batches))
+        for number, embedded in enumerate(model.embed(batches)):
+            self.states[number], self.per_layer_inputs[number] = embedded
 
-    def inputs(self, weights: LayerWeights) -> Iterator[Part]:
-        """What the next layer's matrices would get. The stream does not move.
-
-        The first part is the layer without its experts, and is lost once the second is taken. The
-        experts follow in order. They may be kept, and read later in any order and any thread.
-        """
-        return self._parts(weights, watch=True, moves=False)
-
-    def advancing(self, weights: LayerWeights) -> Iterator[Part]:
-        """Run the next layer, and give its `inputs` on the way. Read each before the next."""
-        return self._parts(weights, watch=True, moves=True)
+    def run(self, after_layer: Callable[[], object] = lambda: None) -> Self:
+        """Run all the model's layers."""
+        for weights in self.model.layers(after_layer):
+            self.advance(weights)
+        return self
 
     def advance(self, weights: LayerWeights) -> None:
         """Run the next layer."""
         finish(self._parts(weights, watch=False, moves=True))
 
-    def new_values(self) -> TokenValues:
-        return TokenValues(self.batches, self.model.scratch)
+    def advancing(self, weights: LayerWeights) -> Iterator[Part]:
+        """Run the next layer, and give its `inputs` on the way. Read each before the next."""
+        return self._parts(weights, watch=True, moves=True)
 
-    def layer_input(
+    def inputs(self, weights: LayerWeights) -> Iterator[Part]:
+        """What the next layer's matrices would get. The states do not change.
+
+        The first part is the layer without any streamed experts, and is lost once the second is
+        taken. Those follow in order. They may be kept, and read later in any order and any thread.
+        """
+        return self._parts(weights, watch=True, moves=False)
+
+    def head_inputs(self) -> Iterator[Part]:
+        """What the head gets after the last layer, as one part."""
+        inputs, numbered = self.model.head_inputs(), enumerate(self.batches)
+        rows = (Rows(inputs(batch.mask, self.states[n]), batch.tokens) for n, batch in numbered)
+        yield Part("", self.tokens, rows)
+
+    def new_values(self) -> TokenValues:
+        return self.model.new_values(self.batches)
+
+    def bound(
         self, weights: LayerWeights, number: int, sums: TokenValues | None
-    ) -> LayerInput:
-        """For one batch. Without `sums`, any experts count as giving zeros."""
-        x, per_layer_inputs = self.states[number], self.per_layer_inputs.view(number)
-        lender = mixer_for(weights.spec.mixer).borrows
-        experts_sum = None
-        if weights.spec.routed is not None:
-            experts_sum = np.zeros(x.shape, np.float32) if sums is None else sums[number]
-        return LayerInput(
-            x,
-            None if per_layer_inputs is None else per_layer_inputs[:, :, self.layer],
-            None if lender is None else self.lent[lender][number],
-            experts_sum,
+    ) -> tuple[BoundLayer, LayerInput]:
+        """The layer and its input for one batch. Without `sums`, streamed experts give zeros."""
+        batch, x, embedded = self.batches[number], self.states[number], self.per_layer_inputs
+        layer = BoundLayer(
+            weights.stack,
+            weights.index,
+            self.model.outer.arrays,
+            batch.lengths,
+            Overrides(positions=batch.patches and batch.patches.places),
+            self._caches.past(weights.number) if self._caches else None,
+            weights.spec,
         )
+        own, owner, experts_sum = embedded.view(number), mixer_for(weights.spec.mixer).borrows, None
+        if weights.experts is not None:
+            experts_sum = np.zeros(x.shape, np.float32) if sums is None else sums[number]
+        shared_kv = None if owner is None else self.shared_kv[owner][number]
+        own = None if own is None else own[:, :, weights.number]
+        return layer, LayerInput(x, own, shared_kv, experts_sum)
 
     def run_experts(self, weights: LayerWeights) -> tuple[Experts, TokenValues]:
-        """The next layer's experts, and the sum of their outputs. The stream does not move."""
+        """The next layer's experts, and the sum of their outputs. The states do not change."""
         routing, sums = self.new_values(), self._zero_sums()
         finish(self._without_experts(weights, routing, None, watch=False, moves=False))
         experts = Experts(weights, routing, self.batches)
@@ -108,24 +187,26 @@ class Stream:
         return experts, sums
 
     def _parts(self, weights: LayerWeights, watch: bool, moves: bool) -> Iterator[Part]:
-        spec, prefix, routing = weights.spec, in_layer(self.layer), self.new_values()
-        # Only the projections around a per-layer input come after the experts.
-        known = self.run_experts(weights)[1] if watch and spec.routed and spec.side_width else None
+        prefix, routing, known = in_layer(weights.number), self.new_values(), None
+        if watch and weights.experts and weights.spec.side_width:
+            known = self.run_experts(weights)[1]  # the per-layer input's projections follow them
         batches = self._without_experts(weights, routing, known, watch, moves)
         yield Part(prefix, self.tokens, batches)
-        if spec.routed is not None or moves:
+        if weights.experts or moves:
             finish(batches)
-        if spec.routed is not None:
-            experts = Experts(weights, routing, self.batches)
-            sums = self._zero_sums() if moves else None
-            for expert, load in enumerate(experts.loads.tolist()):
-                batches = experts.forward(expert, sums, watch)
-                yield Part(prefix, load, batches, expert)
-                if moves:
-                    finish(batches)
+        if weights.experts is None:
+            return
+        experts, sums = (
+            Experts(weights, routing, self.batches),
+            self._zero_sums() if moves else None,
+        )
+        for expert, load in enumerate(experts.loads.tolist()):
+            batches = experts.forward(expert, sums, watch)
+            yield Part(prefix, load, batches, expert)
             if moves:
-                self._after_experts(weights, sums)
-        self.layer += moves
+                finish(batches)
+        for number in range(len(self.batches) if moves else 0):
+            self.states[number] = _after_experts(*self.bound(weights, number, sums))
 
     def _without_experts(
         self,
@@ -135,25 +216,16 @@ class Stream:
         watch: bool,
         moves: bool,
     ) -> Iterator[Rows]:
-        """Fills `routing`. With experts, the states move only as far as the mixer's residual."""
-        lends = mixer_for(weights.spec.mixer).lends
+        """Fills `routing`. With streamed experts, the states move only past the mixer."""
         for number, batch in enumerate(self.batches):
-            given = self.layer_input(weights, number, sums)
-            inputs, routing[number], moved = _start(
-                weights.spec, watch, moves, weights.stack, self.outer.arrays, batch.lengths, given
-            )
+            inputs, routing[number], moved = _run(watch, moves, *self.bound(weights, number, sums))
             if moves:
                 self.states[number], entries = moved
-                if lends is not None:
-                    self.lent.setdefault(lends, self.new_values())[number] = entries
-            yield Rows(inputs, int(batch.lengths.sum()))
-
-    def _after_experts(self, weights: LayerWeights, sums: TokenValues | None) -> None:
-        for number, batch in enumerate(self.batches):
-            given = self.layer_input(weights, number, sums)
-            self.states[number] = _end(
-                weights.spec, weights.stack, self.outer.arrays, batch.lengths, given
-            )
+                if mixer_for(weights.spec.mixer).lends is not None:
+                    self.shared_kv[weights.number][number] = entries
+                if self._caches is not None:
+                    self._caches.add(weights.number, entries)
+            yield Rows(inputs, batch.tokens)
 
     def _zero_sums(self) -> TokenValues:
         sums = self.new_values()
@@ -161,59 +233,19 @@ class Stream:
         return sums
 
 
-def run_layers(
-    model: StreamedModel, batches: Sequence[Batch], after_layer: Callable[[], object] = lambda: None
-) -> Stream:
-    """The stream after the last layer."""
-    stream = Stream(model, batches)
-    for number in range(len(model.spec.layers)):
-        stream.advance(LayerWeights(model, number))
-        after_layer()
-    return stream
-
-
-def run_block(
-    spec: LayerSpec,
-    stack: Stack,
-    outer_arrays: dict[str, Array],
-    lengths: Array,
-    request: Request,
-    given: LayerInput,
-    after_mixer: bool = False,
-) -> tuple[Array, Store, Taps]:
-    """`block` on one batch. It gives cache entries only if a later layer will borrow them."""
-    if given.experts_sum is not None:
-        stack = replace(stack, arrays={**stack.arrays, EXPERTS_SUM: given.experts_sum[None]})
-    positions = positions_of([spec], outer_arrays, given.x.shape[1], lengths, None)
-    x, entries, taps = block(
-        spec,
-        stack,
-        0,
-        given.x,
-        positions,
-        request,
-        borrowed=given.borrowed,
-        per_layer_input=given.per_layer_input,
-        after_mixer=after_mixer,
-    )
-    return x, {} if mixer_for(spec.mixer).lends is None else entries, taps
-
-
-@xla.repeatable_jit(0, 1, 2)
-def _start(spec: LayerSpec, watch: bool, moves: bool, stack: Stack, *rest: Any) -> Any:
+@xla.repeatable_jit(0, 1)
+@on_auto_axes
+def _run(watch: bool, moves: bool, layer: BoundLayer, given: LayerInput) -> Any:
     """The inputs, the routing, and the new states. XLA skips the work for what is not returned."""
-    outer_arrays, lengths, given = rest
-    x, entries, taps = run_block(spec, stack, outer_arrays, lengths, WATCHING, given)
+    x, entries, taps = layer(WATCHING, given)
     inputs, routing = inputs_of(taps), None
-    if spec.routed is not None:
+    if given.experts_sum is not None:
         x, routing = taps["mixer.residual"].value, Routing.of(taps)
         weighted = routing.x * jnp.linalg.norm(routing.shares, axis=-1, keepdims=True)
         inputs[ALL_EXPERTS] = real_rows(Site(weighted, taps["experts.tokens"].mask))
     return inputs if watch else {}, routing, (x, entries) if moves else None
 
 
-@xla.repeatable_jit(0)
-def _end(
-    spec: LayerSpec, stack: Stack, outer_arrays: dict[str, Array], lengths: Array, given: LayerInput
-) -> Array:
-    return run_block(spec, stack, outer_arrays, lengths, Request(), given, after_mixer=True)[0]
+@xla.repeatable_jit()
+def _after_experts(layer: BoundLayer, given: LayerInput) -> Array:
+    return layer(Request(), given, after_mixer=True)[0]

@@ -1,15 +1,13 @@
-"""Opening a model's files to read single tensors, or its tokenizer."""
+"""Opening a model's files to read single tensors."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from q7x2 import tokenizer
 from q7x2.errors import ArgumentError, UnsupportedError
-from q7x2.io.locating import is_gguf, locate, open_container
+from q7x2.io.locating import open_container
 from q7x2.io.paths import StrPath
 from q7x2.io.schemes import tensors_of
 from q7x2.io.schemes.module import Unreadable
-from q7x2.io.spellings import ollama
 from q7x2.io.stored import Container
 from q7x2.io.tensor import Tensor, Values
 
@@ -83,19 +81,7 @@ class Checkpoint(Mapping[str, Values]):
         return f"Checkpoint({self.origin!r}, {len(self)} tensors)"
 
 
-def gguf_keys(container: Container) -> dict[str, Any]:
-    """A GGUF's keys in llama.cpp's spelling, whichever tool wrote it."""
-    return ollama.keys(container.metadata, container.tensors)
-
-
-def read_stop_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
-    """The ids of the tokens that end generation, in ascending order."""
-    if checkpoint.container.folder is None:
-        return tokenizer.stop_tokens_from_gguf(gguf_keys(checkpoint.container))
-    return tokenizer.stop_tokens_from_folder(checkpoint.container.folder)
-
-
-def open_checkpoint(source: StrPath | Checkpoint) -> Checkpoint:
+def open_checkpoint(source: StrPath) -> Checkpoint:
     """Open a model's files to read single tensors, without building the model.
 
     Args:
@@ -110,29 +96,4 @@ def open_checkpoint(source: StrPath | Checkpoint) -> Checkpoint:
             weight = checkpoint["blk.0.attn_q.weight"]  # [outputs, inputs]
         ```
     """
-    if isinstance(source, Checkpoint):  # one that q7x2 has prepared, as with an adapter merged
-        return source
     return Checkpoint(open_container(source))
-
-
-def load_tokenizer(source: StrPath) -> tokenizer.Tokenizer:
-    """Load a model's tokenizer and chat template.
-
-    Args:
-        source: A GGUF file, a safetensors file or folder, or a Hub id. The weights of a
-            safetensors model are neither needed nor downloaded.
-
-    Returns:
-        The tokenizer, which behaves alike whichever kind of source it came from.
-
-    Example:
-        ```python
-        tokenizer = q7x2.load_tokenizer("model.gguf")
-        ids = tokenizer.encode("Hello")
-        ```
-    """
-    path = locate(source, weights=False)
-    if is_gguf(path):
-        with open_container(path) as container:
-            return tokenizer.from_gguf(gguf_keys(container))
-    return tokenizer.from_folder(path if path.is_dir() else path.parent)

@@ -1,23 +1,21 @@
-"""What one run saves for the next, so that work which is done is not done again.
+"""Saved progress, so that work which is done is not done again.
 
-Calibration, importance matrices and batches all resume through this module. A `ResumeStore` is a
-folder of files that are written atomically, with a lock. Saved work is labelled with a
-`fingerprint` of the inputs that it came from, in which a file counts by its content: its `digest`.
-Opening a store deletes nothing: saved work goes only when its owner asks for that.
+A run that will write a file keeps its `SavedSteps` in a folder beside it. They are labelled with a
+`fingerprint` of their inputs, in which a file counts by its content: its `digest`.
 """
 
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from q7x2.errors import ArgumentError, OutputError
+from q7x2.errors import ArgumentError, Notes, OutputError
 from q7x2.io.atomic import atomic_write
 from q7x2.io.paths import reading
 from q7x2.io.stopping import cleaning_up
@@ -27,7 +25,7 @@ Identity = dict[str, Any]  # a file's `stamp`, and its `sha256`
 _ALWAYS_READ_BYTES = 32 << 20  # a smaller file could change twice within one tick of the clock
 _HASH_DIGITS = 16  # of each hash in a file's name: 64 bits, which never collide by chance
 # The names of saved steps. No other file is ever deleted, whatever lies in the folder.
-_STEP_FILES = "{0}-{0}.q7x2.*".format("[0-9a-f]" * _HASH_DIGITS)
+_STEP_FILES = "{0}-{0}.q7x2.step".format("[0-9a-f]" * _HASH_DIGITS)
 
 
 class CannotResumeError(ArgumentError):
@@ -79,83 +77,74 @@ def _cached_sha256(path: Path, *stamp: object) -> str:
     return _sha256(path)
 
 
-class ResumeStore:
-    """The files in `folder` whose names start with `prefix`, and a lock for them."""
-
-    def __init__(self, folder: Path, prefix: str = "") -> None:
-        self.folder, self._prefix = folder, prefix
-
-    def path(self, name: str) -> Path:
-        return self.folder / f"{self._prefix}{name}"
-
-    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A stream whose bytes replace the file `name` once they are all written."""
-        return atomic_write(self.path(name), overwrite=True)
-
-    @contextmanager
-    def locked(self, *, wait: bool = True) -> Iterator[None]:
-        """Create the folder and keep other processes out. The lock ends if its process dies."""
-        lock = FileLock(self.path("lock"), blocking=wait)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise OutputError(f"Another run is using {self.folder}. Wait for it to end.") from None
-        except (OSError, NotImplementedError) as error:  # the second, where files cannot be locked
-            raise OutputError(
-                f"Cannot write in {self.folder}: {error}. Choose another folder."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold the lock file `path`, in a folder that is created. The lock ends if its process dies."""
+    lock = FileLock(path, blocking=wait)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise OutputError(f"Another run is using {path.parent}. Wait for it to end.") from None
+    except (OSError, NotImplementedError) as error:  # the second, where files cannot be locked
+        raise OutputError(
+            f"Cannot write in {path.parent}: {error}. Choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-class SavedSteps:
-    """The finished steps of a run that will write `output`, in the store `OUTPUT.resume`.
+class SavedSteps(ExitStack):
+    """The finished steps of a run that will write `output`, in the folder `OUTPUT.resume`.
 
     A step is a file with a name. A run sees only the steps that were saved with equal `inputs`,
     which may be any data that `fingerprint` takes. The steps of other runs stay beside them.
+
+    A `with` block holds the lock. If it ends without an error, the output is written, so all steps
+    are deleted. A run that `is_dry` deletes only those that it has added.
     """
 
-    def __init__(self, output: Path, inputs: object) -> None:
-        self.folder = output.with_name(f"{output.name}.resume")
-        self._store = ResumeStore(self.folder)
+    def __init__(self, output: Path, inputs: object, *, is_dry: bool = False) -> None:
+        super().__init__()
+        self.folder, self._is_dry = output.with_name(f"{output.name}.resume"), is_dry
         self._run = fingerprint(inputs)[:_HASH_DIGITS]
-        self._added: list[Path] = []
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold this to save or delete steps. A folder that ends up empty is removed."""
+    def __enter__(self) -> Self:
         if not self.folder.parent.is_dir():
             raise OutputError(f"To save progress, create the folder {self.folder.parent} first.")
         if self.folder.is_file():
             raise OutputError(
                 f"{self.folder} is a file, but progress is saved in a folder of that name. Move it."
             )
-        with ExitStack() as cleanup, self._store.locked(wait=False):
-            cleanup.enter_context(cleaning_up(self._remove_if_empty))  # once the lock is released
-            yield
+        with ExitStack() as lock:
+            lock.enter_context(locked(self.folder / "lock", wait=False))
+            self.enter_context(cleaning_up(self._remove_if_empty))  # once the lock is released
+            self.push(lock.pop_all())
+        self.push(partial(self._delete_on_success, self._steps() if self._is_dry else set()))
+        return self
 
     def path(self, step: str) -> Path:
         # A step may be named after a tensor. That name comes from the model's file, so it is
         # hashed to keep it from choosing a path.
-        return self._store.path(f"{self._run}-{fingerprint(step)[:_HASH_DIGITS]}.q7x2.step")
+        return self.folder / f"{self._run}-{fingerprint(step)[:_HASH_DIGITS]}.q7x2.step"
 
     def has(self, step: str) -> bool:
         return self.path(step).exists()
 
-    def count(self) -> int:
-        """How many steps were saved with these inputs."""
-        return sum(path.name.startswith(self._run) for path in self._all_steps())
+    def progress(self) -> Notes:
+        """What earlier runs have left, if anything."""
+        if count := sum(path.name.startswith(self._run) for path in self._steps()):
+            return [f"Resuming from {count} steps saved in {self.folder}."]
+        is_foreign = bool(self._steps())
+        return [f"{self.folder} is from other inputs, so this run starts anew."] * is_foreign
 
-    def has_other_runs(self) -> bool:
-        """Whether some steps were saved with other inputs."""
-        return any(not path.name.startswith(self._run) for path in self._all_steps())
+    def writing(self, step: str) -> AbstractContextManager[BinaryIO]:
+        return atomic_write(self.path(step), overwrite=True)
 
     def save_array(self, step: str, array: np.ndarray) -> None:
-        self._added.append(self.path(step))
-        with self._store.writing(self.path(step).name) as stream:
+        with self.writing(step) as stream:
             np.save(stream, array)
 
     def load_array(self, step: str) -> np.ndarray:
@@ -171,20 +160,14 @@ class SavedSteps:
             self.save_array(step, compute())
         return self.load_array(step)
 
-    def delete_added(self) -> None:
-        """Delete the steps that this object saved, and keep those of earlier runs."""
-        for path in self._added:
-            path.unlink(missing_ok=True)
-
-    def delete_all(self) -> None:
-        """Delete the steps of every run. Call it only once the output is written."""
-        for path in self._all_steps():
+    def _delete_on_success(self, kept: set[Path], failure: object, *_: object) -> None:
+        for path in self._steps() - kept if failure is None else ():
             path.unlink()
 
     def _remove_if_empty(self) -> None:
         with suppress(OSError):
-            self._store.path("lock").unlink(missing_ok=True)
+            (self.folder / "lock").unlink(missing_ok=True)
             self.folder.rmdir()
 
-    def _all_steps(self) -> list[Path]:
-        return list(self.folder.glob(_STEP_FILES))
+    def _steps(self) -> set[Path]:
+        return set(self.folder.glob(_STEP_FILES))

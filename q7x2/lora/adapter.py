@@ -1,15 +1,19 @@
-"""What an adapter does to a model's tensors, and merging that into them one tensor at a time."""
+"""An adapter as changes to a model's tensors, whichever file it came from, and the one merge."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from q7x2.errors import ArgumentError, UnsupportedError
-from q7x2.io.names import EMBEDDING, HEAD
+from q7x2.errors import ArgumentError, Notes, UnsupportedError
+from q7x2.io.gguf.rebalanced import check_marks
+from q7x2.io.names import EMBEDDING, HEAD, layer_of
 from q7x2.io.slices import Sliceable, SliceReader, slice_reader
 from q7x2.io.tensor import Tensor
+from q7x2.models.expected import expected_tensors
+from q7x2.models.mapping.bindings import Bindings
+from q7x2.models.spec import ModelSpec
 
 _ROWS_AT_ONCE = 1024  # so that no product is as large as its matrix
 
@@ -26,9 +30,14 @@ class LowRank:
     scale: float
     read: Callable[[], tuple[np.ndarray, np.ndarray]]
 
+    def factors(self, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+        """Factors that have this effect under a scale of `alpha / rank`, where 0 means 1."""
+        a, b = self.read()
+        return a, b * np.float32(self.scale / (alpha / self.rank or 1))
+
 
 @dataclass(frozen=True)
-class Changes:
+class Adapter:
     """An adapter, by the GGUF names of the tensors that it changes.
 
     Under a tied head, a change to the embedding leaves the head as it was. The head follows only
@@ -39,6 +48,7 @@ class Changes:
         alpha: The one that it states. Each `LowRank` has its own scale.
         whole: Tensors that replace the model's. Any factors are added to these.
         beside: The adapter's names for changes outside the text model, such as to a vision tower.
+        mark: That of the rebalanced model that it was made for.
     """
 
     origin: Path
@@ -47,9 +57,21 @@ class Changes:
     factors: dict[str, LowRank]
     whole: dict[str, Tensor] = field(default_factory=dict)
     beside: list[str] = field(default_factory=list)
+    mark: str = ""
+    notes: Notes = field(default_factory=list)
 
-    def for_another_model(self, evidence: str) -> ArgumentError:
-        return for_another_model(self.origin, evidence)
+    def split(self, tensors: Mapping[str, Tensor]) -> tuple["Adapter", "Adapter"]:
+        """What must be merged into `tensors`, and the factors that can then run beside them."""
+        whole = dict(self.whole)
+        if HEAD in self.factors and HEAD not in tensors:  # another object unties it
+            whole[HEAD] = replace(whole.get(HEAD) or tensors[EMBEDDING])
+        return replace(self, factors={}, whole=whole), replace(self, whole={})
+
+    def needs_merging(self, problem: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.origin} {problem}, and low-rank factors cannot express that. "
+            f"Merge it instead: q7x2 convert BASE --lora {self.origin}"
+        )
 
 
 def for_another_model(adapter: Path, evidence: str) -> ArgumentError:
@@ -59,12 +81,12 @@ def for_another_model(adapter: Path, evidence: str) -> ArgumentError:
     )
 
 
-def merged(tensors: Mapping[str, Tensor], changes: Changes, is_tied: bool) -> dict[str, Tensor]:
-    """The tensors that `changes` alters. A sum is float32, and is computed when it is read.
+def merged(tensors: Mapping[str, Tensor], adapter: Adapter, is_tied: bool) -> dict[str, Tensor]:
+    """The tensors that `adapter` alters. A sum is float32, and is computed when it is read.
 
     A tied head that comes to differ from the embedding is among them, as a tensor of its own.
     """
-    start, factors = dict(changes.whole), dict(changes.factors)
+    start, factors = dict(adapter.whole), dict(adapter.factors)
     if is_tied:
         if all(each.get(HEAD) is each.get(EMBEDDING) for each in (start, factors)):
             start.pop(HEAD, None)
@@ -74,10 +96,13 @@ def merged(tensors: Mapping[str, Tensor], changes: Changes, is_tied: bool) -> di
     result = dict(start)
     for name, change in factors.items():
         if (tensor := start.get(name) or tensors.get(name)) is None:
-            raise changes.for_another_model(f"it changes {name!r:.200}, which the model lacks")
+            raise for_another_model(
+                adapter.origin, f"it changes {name!r:.200}, which the model lacks"
+            )
         if tensor.shape != change.shape:
-            raise changes.for_another_model(
-                f"its {name!r:.200} has shape {change.shape}, and the model's {tensor.shape}"
+            raise for_another_model(
+                adapter.origin,
+                f"its {name!r:.200} has shape {change.shape}, and the model's {tensor.shape}",
             )
         if tensor.format == "NVFP4" and name.removesuffix("weight") + "scale" in tensors:
             raise UnsupportedError(
@@ -102,3 +127,48 @@ def _sum(tensor: Tensor, change: LowRank) -> Tensor:
         return lambda i: base(i) + (change.scale * b[i]) @ (a[i] if a.ndim > 2 else a)
 
     return Tensor("F32", tensor.shape, Sliceable(read, open_reader), tensor.sources)
+
+
+def with_adapter(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], adapter: Adapter | None
+) -> tuple[ModelSpec, Mapping[str, Tensor]]:
+    """A model's spec and all its tensors, with any adapter merged in."""
+    if adapter is None:
+        return spec, tensors
+    tensors = {**tensors, **merged(tensors, adapter, spec.tied)}
+    is_tied, rows = spec.tied and HEAD not in tensors, tensors[EMBEDDING].shape[0]
+    return replace(spec, tied=is_tied, vocab_size=rows), tensors
+
+
+def only_factors(adapter: Adapter, base: Bindings[ModelSpec]) -> Adapter:
+    """The adapter with each whole matrix as factors of full rank, for a `Lora` or a GGUF."""
+    expected = expected_tensors(base.spec)
+    for name in (*adapter.factors, *adapter.whole):
+        if name not in base.tensors:
+            raise adapter.needs_merging("changes a head that is tied to the embedding")
+        if name in adapter.whole and adapter.whole[name].shape != base.tensors[name].shape:
+            raise adapter.needs_merging("resizes the vocabulary")
+        is_adaptable = layer_of(name) is not None or name in (EMBEDDING, HEAD)
+        if not (is_adaptable and expected[name].is_matrix):
+            raise adapter.needs_merging(f"changes {name!r}, which is not a projection")
+    sums = merged(base.tensors, adapter, base.spec.tied)
+    exact = {name: _difference(sums[name], base.tensors[name]) for name in adapter.whole}
+    return replace(adapter, factors=adapter.factors | exact, whole={})
+
+
+def check_adapter_mark(own: str, of_model: str) -> None:
+    remedy = "Use the model that it was trained on, or merge it first: convert --lora --rebalance."
+    check_marks("The adapter", own, of_model, remedy)
+
+
+def _difference(new: Tensor, old: Tensor) -> LowRank:
+    """`new - old`, as itself times the identity."""
+    *outer, rows, columns = new.shape
+    rank = min(rows, columns)
+
+    def read() -> tuple[np.ndarray, np.ndarray]:
+        difference = new.floats().astype(np.float32) - old.floats().astype(np.float32)
+        identity = np.broadcast_to(np.eye(rank, dtype=np.float32), (*outer, rank, rank))
+        return (identity, difference) if rank == columns else (difference, identity)
+
+    return LowRank(new.shape, rank, 1.0, read)

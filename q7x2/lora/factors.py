@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Self
 
 import jax
@@ -12,13 +13,19 @@ import numpy as np
 from jax import Array
 
 from q7x2.arguments import checked_count, checked_number
-from q7x2.errors import ArgumentError, naming_place
+from q7x2.errors import ArgumentError, naming_place, warn
 from q7x2.exporting import exportable
 from q7x2.io.atomic import atomic_write
+from q7x2.io.gguf.writer import write_gguf
+from q7x2.io.locating import open_container
 from q7x2.io.names import EMBEDDING, in_layer, layer_of, split_layer
 from q7x2.io.paths import StrPath
-from q7x2.lora.gguf_file import check_adapter_mark, write_adapter
-from q7x2.lora.reading import read_factors
+from q7x2.io.streaming import TensorInfo
+from q7x2.io.tensor import Tensor
+from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark
+from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, read_gguf_adapter
+from q7x2.lora.peft import open_adapter
+from q7x2.lora.peft_mapping import peft_factors
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_tensors
 from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors
@@ -60,7 +67,7 @@ class Lora:
     factors: dict[str, Factors]
     alpha: float = static()
     architecture: str = static()
-    rebalancing: str = field(default="", kw_only=True, metadata={"static": True})
+    rebalancing: str = field(default="", metadata={"static": True})
 
     @classmethod
     def init(
@@ -99,7 +106,7 @@ class Lora:
                 a = random.standard_normal((*experts, rank, columns), "f4") / math.sqrt(columns)
                 factors[name] = a, np.zeros((*experts, rows, rank), np.float32)
         spec = model.spec
-        return cls(jax.device_put(factors), alpha, spec.architecture, rebalancing=spec.rebalancing)
+        return cls(jax.device_put(factors), alpha, spec.architecture, spec.rebalancing)
 
     @classmethod
     def load(cls, path: StrPath, *, base: StrPath | None = None) -> Self:
@@ -114,8 +121,11 @@ class Lora:
         Returns:
             The adapter, in float32.
         """
-        factors, alpha, architecture, mark = read_factors(path, base)
-        return cls(jax.device_put(factors), alpha, architecture, rebalancing=mark)
+        with open_adapter(path, open_container) as stored:
+            is_gguf = stored.kind == "gguf"
+            adapter = read_gguf_adapter(stored) if is_gguf else peft_factors(stored, base)[0]
+            warn(*adapter.notes)
+            return cls(*fields_of(adapter))
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a GGUF adapter, which llama.cpp takes with `--lora`.
@@ -124,12 +134,12 @@ class Lora:
             path: The file to write.
             overwrite: Replace the file if it exists.
         """
-        factors = jax.device_get(self.factors)
-        for name, pair in factors.items():
-            if not all(np.isfinite(factor).all() for factor in pair):
-                raise ArgumentError(f"The adapter has NaN or infinite values for {name!r}.")
+        factors = {name: _low_rank(name, *pair, self.alpha) for name, pair in self.factors.items()}
+        adapter = Adapter(Path(), self.architecture, self.alpha, factors, mark=self.rebalancing)
+        tensors = adapter_tensors(adapter)
+        infos = [TensorInfo(name, "F32", tensor.shape) for name, tensor in tensors.items()]
         with atomic_write(path, overwrite=overwrite) as stream:
-            write_adapter(stream, factors, self.alpha, self.architecture, self.rebalancing)
+            write_gguf(stream, adapter_keys(adapter), infos, map(Tensor.blocks, tensors.values()))
 
     def apply(self, model: Model) -> Model:
         """Add this adapter to a model, on top of any that it has already.
@@ -202,6 +212,19 @@ class Lora:
 
     def __repr__(self) -> str:
         return f"Lora({self.architecture}, {len(self.factors)} matrices, alpha={self.alpha:g})"
+
+
+def fields_of(adapter: Adapter) -> tuple[dict[str, Factors], float, str, str]:
+    """The fields of the `Lora` that holds an adapter's factors."""
+    factors = {name: change.factors(adapter.alpha) for name, change in adapter.factors.items()}
+    return jax.device_put(factors), adapter.alpha, adapter.architecture, adapter.mark
+
+
+def _low_rank(name: str, a: Array, b: Array, alpha: float) -> LowRank:
+    pair, rank = (np.asarray(a, np.float32), np.asarray(b, np.float32)), a.shape[-2]
+    if not all(np.isfinite(factor).all() for factor in pair):
+        raise ArgumentError(f"The adapter has NaN or infinite values for {name!r}.")
+    return LowRank((*b.shape[:-1], a.shape[-1]), rank, alpha / rank or 1, lambda: pair)
 
 
 def _adaptable(model: Model) -> dict[str, tuple[int, ...]]:

@@ -1,17 +1,17 @@
 """LoRA adapters on disk, in llama.cpp's GGUF schema."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from q7x2.errors import SourceError, UnsupportedError, warn
-from q7x2.io.gguf.rebalanced import check_marks, mark_keys
-from q7x2.io.gguf.writer import write_gguf
+from q7x2.errors import SourceError, UnsupportedError
+from q7x2.io.gguf.rebalanced import mark_keys, mark_of
 from q7x2.io.names import EMBEDDING
-from q7x2.io.stored import Container, StoredTensor
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.stored import Container
+from q7x2.io.tensor import Tensor
+from q7x2.lora.adapter import Adapter, LowRank
 
 SUFFIXES = (".lora_a", ".lora_b")
 
@@ -19,8 +19,7 @@ _KIND = {"general.type": "adapter", "adapter.type": "lora"}
 _ALPHA = "adapter.lora.alpha"
 
 
-def stored_factors(container: Container) -> tuple[dict[str, tuple[StoredTensor, ...]], float, str]:
-    """An adapter's factors `(A, B)` by weight name, its alpha, and the model's architecture."""
+def read_gguf_adapter(container: Container) -> Adapter:
     path, metadata, tensors = container.origin, container.metadata, container.tensors
     if any(str(metadata.get(key)) != value for key, value in _KIND.items()):
         raise SourceError(f"{path} is not a LoRA adapter. Make one with q7x2.Lora, or with PEFT.")
@@ -30,45 +29,51 @@ def stored_factors(container: Container) -> tuple[dict[str, tuple[StoredTensor, 
     if not (isinstance(alpha, float) and math.isfinite(alpha) and isinstance(architecture, str)):
         raise SourceError(f"{path} is damaged: its alpha or its architecture is invalid.")
 
-    factors: dict[str, tuple[StoredTensor, ...]] = {}
+    factors, notes = {}, []
     if norms := [name for name in tensors if name.endswith("_norm.weight")]:
-        warn(f"{path} also holds {len(norms)} norms. As in llama.cpp, they are not applied.")
+        notes.append(
+            f"{path} also holds {len(norms)} norms. As in llama.cpp, they are not applied."
+        )
     for name in dict.fromkeys(name.rpartition(".")[0] for name in tensors if name not in norms):
         a, b = (tensors.get(name + suffix) for suffix in SUFFIXES)
         if a is None or b is None or not _are_factors(name, a.shape, b.shape):
             raise SourceError(f"{path} has no two factors of one rank for {name!r:.200}.")
-        factors[name] = a, b
-    return factors, alpha, architecture
+        factors[name] = _low_rank(name, Tensor.stored(a), Tensor.stored(b), alpha)
+    mark = mark_of(metadata)
+    return Adapter(container.files[0], architecture, alpha, factors, mark=mark, notes=notes)
 
 
-def write_adapter(
-    stream: BinaryIO,
-    factors: Mapping[str, tuple[np.ndarray, ...]],
-    alpha: float,
-    architecture: str,
-    mark: str,
-) -> None:
-    arrays = {
-        name + suffix: np.asarray(factor, np.float32)
-        for name, pair in factors.items()
-        for suffix, factor in zip(SUFFIXES, as_stored(name, *pair), strict=True)
-    }
-    infos = [TensorInfo(name, "F32", values.shape) for name, values in arrays.items()]
-    write_gguf(stream, adapter_keys(alpha, architecture) | mark_keys(mark), infos, arrays.values())
+def adapter_keys(adapter: Adapter) -> dict[str, Any]:
+    keys = {"general.architecture": adapter.architecture, **_KIND, _ALPHA: float(adapter.alpha)}
+    return keys | mark_keys(adapter.mark)
 
 
-def check_adapter_mark(own: str, of_model: str) -> None:
-    remedy = "Use the model that it was trained on, or merge it first: convert --lora --rebalance."
-    check_marks("The adapter", own, of_model, remedy)
+def adapter_tensors(adapter: Adapter) -> dict[str, Tensor]:
+    """The file's tensors, in float32. It holds the embedding's factors `(a, b)` as `(b, a.T)`."""
+
+    def read(name: str, which: int) -> np.ndarray:
+        a, b = adapter.factors[name].factors(adapter.alpha)
+        return np.ascontiguousarray(((b, a.T) if name == EMBEDDING else (a, b))[which])
+
+    tensors = {}
+    for name, change in adapter.factors.items():
+        *outer, rows, columns = change.shape
+        shapes = [(*outer, change.rank, columns), (*outer, rows, change.rank)]
+        if name == EMBEDDING:
+            shapes = [(rows, change.rank), (columns, change.rank)]
+        for which, key in enumerate(name + suffix for suffix in SUFFIXES):
+            tensors[key] = Tensor("F32", shapes[which], partial(read, name, which), (key,))
+    return tensors
 
 
-def as_stored(name: str, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A file holds the embedding's factors `(a, b)` as `(b, a.T)`, with `rank` last in both."""
-    return (b, a.T) if name == EMBEDDING else (a, b)
+def _low_rank(name: str, first: Tensor, second: Tensor, alpha: float) -> LowRank:
+    def read() -> tuple[np.ndarray, np.ndarray]:
+        a, b = (each.floats().astype(np.float32) for each in (first, second))
+        return (b.T, a) if name == EMBEDDING else (a, b)
 
-
-def adapter_keys(alpha: float, architecture: str) -> dict[str, Any]:
-    return {"general.architecture": architecture, **_KIND, _ALPHA: float(alpha)}
+    rank, shape = second.shape[-1], (*second.shape[:-1], first.shape[-1])
+    shape = (first.shape[0], second.shape[0]) if name == EMBEDDING else shape
+    return LowRank(shape, rank, alpha / rank or 1.0, read)
 
 
 def _are_factors(name: str, a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -1,16 +1,20 @@
 """A LoRA adapter as PEFT saves it: adapter_config.json and adapter_model.safetensors.
 
-Names here are those of the Hugging Face model. `models/adapters/` translates them to GGUF's.
+Names here are those of the Hugging Face model. `peft_mapping` translates them to GGUF's.
 """
 
 import math
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from q7x2.errors import SourceError, UnsupportedError
-from q7x2.io.recognising import PEFT_CONFIG
+from q7x2.errors import ArgumentError, SourceError, UnsupportedError
+from q7x2.io.locating import hub_id_of
+from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.recognising import PEFT_CONFIG, PEFT_WEIGHTS, is_peft
 from q7x2.io.settings import Settings
 from q7x2.io.stored import Container
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
@@ -53,6 +57,7 @@ class Peft:
     """
 
     folder: Path
+    is_remote: bool
     config: Settings
     pairs: dict[str, Pair]
     whole: dict[str, Tensor]
@@ -105,7 +110,7 @@ def read_peft(container: Container) -> Peft:
     }
     if not (pairs or whole):
         raise SourceError(f"{container.origin} holds an adapter with no tensors. Save it again.")
-    return Peft(container.folder, config, pairs, whole)
+    return Peft(container.folder, bool(container.remote_bytes), config, pairs, whole)
 
 
 def _check_plain(config: Settings) -> None:
@@ -160,3 +165,35 @@ def _pattern_for(module: str, patterns: Settings) -> str | None:
         except re.error as error:
             raise patterns.error(f"has the key {key!r:.80}, which is no regex: {error}") from None
     return None
+
+
+def base_of(peft: Peft) -> StrPath:
+    """The source that the adapter names as its base model."""
+    remedy = "Give the model that it was trained on with --base (base= in Python)."
+    if peft.base is None:
+        raise ArgumentError(f"{peft.config.origin} does not name its base model. {remedy}")
+    if hub_id_of(peft.base) is not None:
+        revision = peft.config.values.get("revision")
+        return f"{peft.base}@{revision}" if revision else peft.base
+    if not os.path.exists(expand_home(peft.base)):  # noqa: PTH110 (Path.exists can raise)
+        raise SourceError(
+            f"{peft.config.origin} names the base model {peft.base!r:.200}, which is not on this "
+            f"machine. {remedy}"
+        )
+    return peft.base
+
+
+def open_adapter(source: StrPath, opener: Callable[[StrPath], Container]) -> Container:
+    """Open a GGUF adapter, a PEFT folder or either of its two files, or a Hub id of one."""
+    if isinstance(source, str | os.PathLike) and hub_id_of(source) is None:
+        path = expand_home(source)
+        folder = path.parent if path.name == PEFT_CONFIG else path
+        if os.path.lexists(folder / PEFT_WEIGHTS):  # the folder may hold a model too
+            source = folder / PEFT_WEIGHTS
+    container = opener(source)
+    if container.kind == "safetensors" and not is_peft(container):
+        raise SourceError(
+            f"{container.origin} is not a LoRA adapter. Give a GGUF adapter, or a folder with "
+            f"PEFT's {PEFT_CONFIG} and {PEFT_WEIGHTS}."
+        )
+    return container

@@ -5,31 +5,54 @@ A rule that reorders a matrix's rows reorders those of `b`, and one for its colu
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from q7x2.errors import UnsupportedError
+from q7x2.errors import Error, UnsupportedError, naming_place
+from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.locating import open_container, open_headers
 from q7x2.io.names import EMBEDDING, HEAD, layer_of, split_layer
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.settings import Settings
 from q7x2.io.spellings import encoders, prefixes
+from q7x2.io.stored import Container
 from q7x2.io.tensor import MisshapenError, Tensor
-from q7x2.lora.adapter import Changes, LowRank, for_another_model
-from q7x2.lora.peft import Pair, Peft
+from q7x2.io.text import read_json
+from q7x2.lora.adapter import Adapter, LowRank, for_another_model, only_factors
+from q7x2.lora.peft import Pair, Peft, base_of, read_peft
 from q7x2.models.expected import expected_tensors, spare_names
-from q7x2.models.mapping.bindings import Bindings
+from q7x2.models.families import family_of_config
+from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Rule
-from q7x2.models.mapping.translation import Translator, candidates, layer_spec_of, source_shape
+from q7x2.models.mapping.translation import (
+    Translator,
+    by_expert,
+    candidates,
+    layer_spec_of,
+    source_shape,
+)
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.tensor_spec import TensorSpec
 
 _ENCODER_PREFIX = re.compile(r"(.*?)(embeddings|encoder|pooler)\.")
+_ROWS_AT_ONCE = 1024
+# A copy of the base's embedding may have passed through bfloat16 or float16 in training.
+_RELATIVE, _ABSOLUTE = 2**-7, 2**-24
 _CLASSIFIER = Settings({"architectures": ["ForSequenceClassification"]}, "")
 
 
-def translated(peft: Peft, base: Bindings) -> Changes:
-    """The adapter's changes to the model `base`. Raises if it does not fit. No value is read."""
+def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) -> Adapter:
+    """The adapter's changes to the model `base`. Raises if it does not fit.
+
+    Saved copies of the base's own tensors are dropped, which means reading both. While either is
+    on the Hub, whatever was not trained and has the base's shape is taken for a copy.
+    """
+    _check_family(peft, base)
     names = [*peft.pairs, *peft.whole]
     own_names = _standard_names(names, base.spec)
     pairs = {new: peft.pairs[old] for new, old in own_names.items() if old in peft.pairs}
@@ -61,7 +84,41 @@ def translated(peft: Peft, base: Bindings) -> Changes:
     _check_depth(peft, base, factors, rules)
     if base.spec.tied:
         _share_with_head(peft, whole, factors)
-    return Changes(peft.folder, spec.architecture, peft.alpha, factors, whole, beside)
+
+    def is_copy(name: str, tensor: Tensor) -> bool:
+        original = base.tensors.get(name) or base.tensors[EMBEDDING]  # a tied head is that
+        if tensor.shape != original.shape or peft.was_trained(tensor.sources[0]):
+            return False
+        is_remote = peft.is_remote or is_base_remote
+        return len(tensor.shape) == 2 and (is_remote or _are_close(tensor, original))
+
+    whole = {name: tensor for name, tensor in whole.items() if not is_copy(name, tensor)}
+    notes = [
+        f"Only the adapter's changes to the text model are applied. Left out: "
+        f"{len(beside)} tensors, such as {first!r:.200}."
+        for first in beside[:1]
+    ]
+    return Adapter(peft.folder, spec.architecture, peft.alpha, factors, whole, beside, notes=notes)
+
+
+def peft_factors(
+    container: Container, base: StrPath | None, *, download: bool = True
+) -> tuple[Adapter, Bindings[ModelSpec], Container]:
+    """A PEFT adapter as factors alone, and its `base`, which by default is the one that it names.
+
+    The base's weights are fetched only to compare whole tensors with.
+    """
+    peft = read_peft(container)
+    opener = open_container if peft.whole and download else partial(open_headers, tokenizer=False)
+    if base is None:
+        named = base_of(peft)
+        with naming_place(f"The base model of {peft.folder} (name another with --base, or base=)"):
+            stored = opener(named)
+    else:
+        stored = opener(base)
+    bindings = bind(Checkpoint(stored)).complete()
+    adapter = peft_adapter(peft, bindings, bool(stored.remote_bytes))
+    return only_factors(adapter, bindings), bindings, stored
 
 
 def _standard_names(names: Collection[str], spec: ModelSpec) -> dict[str, str]:
@@ -99,13 +156,11 @@ def _low_rank(
     """The change to a GGUF matrix and the names that it comes from, or None if there is none."""
     layer = layer_spec_of(spec, name)
     for rule, pattern in candidates(rules, name):
-        is_split = "{e}" in pattern
-        sources = [pattern.format(e=e) for e in range(expected.shape[0] if is_split else 1)]
+        sources, part = by_expert(pattern, expected)
         if not (present := [source for source in sources if source in pairs]):
             continue
-        part = expected._replace(shape=expected.shape[1:]) if is_split else expected
         found = {source: _reordered(pairs[source], rule, part, layer, name) for source in present}
-        if is_split:
+        if "{e}" in pattern:
             return _stacked([found.get(source) for source in sources], expected.shape), present
         return found[pattern], present
     return None
@@ -192,3 +247,23 @@ def _share_with_head(peft: Peft, whole: dict[str, Tensor], factors: dict[str, Lo
         whole |= {name: shared[0] for name in (EMBEDDING, HEAD) if name not in own}
     if keeps_tie and (change := factors.get(EMBEDDING) or factors.get(HEAD)):
         factors |= {EMBEDDING: change, HEAD: change}
+
+
+def _check_family(peft: Peft, base: Bindings) -> None:
+    """Two families can have the same names and shapes. A base that is at hand tells them apart."""
+    named = base.spec.architecture
+    with suppress(Error):  # the base is usually on the Hub, or on another machine
+        config = expand_home(peft.base or peft.folder) / "config.json"
+        named = family_of_config(read_json(config), str(config))[0].architecture
+    if named != base.spec.architecture:
+        evidence = f"it was trained on a {named} model, not on a {base.spec.architecture} one"
+        raise for_another_model(Path(peft.folder), evidence)
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    left, right = first.floats(), second.floats()
+    pieces = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(left), _ROWS_AT_ONCE))
+    return all(
+        np.allclose(left[rows].astype("f4"), right[rows].astype("f4"), _RELATIVE, _ABSOLUTE)
+        for rows in pieces
+    )

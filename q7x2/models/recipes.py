@@ -118,6 +118,7 @@ def choose_formats(
     has_imatrix: bool = False,
     pure: bool = False,
     tensor_types: Iterable[tuple[str, str]] = (),
+    notes=None,
     output_type: str | None = None,
     embedding_type: str | None = None,
 ) -> dict[str, Choice]:

@@ -1,9 +1,5 @@
-"""What a check finds in a model's files, besides the faults in its values.
+"""What would stop llama.cpp from using a model's files, besides faults in their values."""
 
-All the faults of a GGUF's keys and list of tensors.
-"""
-
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,28 +11,29 @@ from q7x2.errors import Error, SourceError, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.gguf.layout import alignment_of, padded
 from q7x2.io.gguf.reader import plain_value
-from q7x2.io.names import layer_of
+from q7x2.io.names import EMBEDDING, layer_of
 from q7x2.io.recognising import is_mmproj, is_peft
 from q7x2.io.spellings import ollama
 from q7x2.io.spellings.prefixes import is_beside
 from q7x2.io.stored import Container, MappedFile
-from q7x2.lora.gguf_file import stored_factors
+from q7x2.lora.gguf_file import read_gguf_adapter
 from q7x2.models.families import FAMILIES
-from q7x2.models.mapping.bindings import bind
 from q7x2.reports.key_checks import chat_faults, rendering_faults, type_faults, vocabulary_faults
 from q7x2.reports.model_report import ModelReport
+from q7x2.source import Source
 
 _MAX_NAME_BYTES, _MAX_AXES = 63, 4  # ggml's limits
 
 
-def faults_of(container: Container, report: ModelReport) -> list[str]:
+def faults_of(source: Source, report: ModelReport) -> list[str]:
     """A sentence for each. A folder is judged as the GGUF that it would convert to."""
-    missing = [f"Tensor {name!r} is missing." for name in report.missing]
+    container = source.container
+    of_tensors = [*(f"Tensor {name!r} is missing." for name in report.missing), *report.problems]
     if container.kind != "gguf":
-        return [*missing, *report.problems, *_folder_faults(container, report)]
-    faults = [*_layout_faults(container), *header_faults(Checkpoint(container))]
+        return of_tensors + _folder_faults(container, report)
+    faults = [*_layout_faults(container), *header_faults(source)]
     if is_mmproj(container):
-        return [*faults, *missing, *report.problems]
+        return faults + of_tensors
     if not any(type_faults(container.typed_metadata)):
         faults += chat_faults(container.metadata)
     return faults
@@ -63,8 +60,7 @@ def _folder_faults(container: Container, report: ModelReport) -> list[str]:
     if container.folder is None or is_peft(container) or not (report.ready and report.vocab_size):
         return []
     try:
-        with warnings.catch_warnings(action="ignore"):  # these are for a conversion to give
-            typed = tokenizer.to_gguf(container.folder, report.vocab_size)
+        typed = tokenizer.to_gguf(container.folder, report.vocab_size, [])
     except Error as error:
         return [str(error)]
     keys = {key: plain_value(value) for key, value in typed.items()}
@@ -78,24 +74,23 @@ _ARCHITECTURES = {
 _REQUIRED = ("context_length", "embedding_length", "block_count")
 
 
-def header_faults(checkpoint: Checkpoint) -> list[str]:
+def header_faults(source: Source) -> list[str]:
     """What would stop llama.cpp from using a GGUF model or adapter, written or not."""
-    container, keys = checkpoint.container, checkpoint.container.metadata
+    container, keys = source.container, source.container.metadata
     if wrong_types := list(type_faults(container.typed_metadata)):
         return wrong_types  # the other checks rely on the types
     if is_mmproj(container):
         return []
     faults = list(_architecture_faults(keys))
     try:
-        with warnings.catch_warnings(action="ignore"):  # whoever opened the file has shown them
-            if keys.get("general.type") == "adapter":
-                stored_factors(container)
-                return faults
-            embedding = checkpoint.tensors.get("token_embd.weight")
-            rows = embedding.shape[0] if embedding and embedding.shape else None
-            faults += [*vocabulary_faults(keys, rows), *rendering_faults(keys)]
-            faults += _spelling_faults(checkpoint)
-            faults += _tensor_faults(checkpoint)
+        if keys.get("general.type") == "adapter":
+            read_gguf_adapter(container)
+            return faults
+        embedding = source.checkpoint.tensors.get(EMBEDDING)
+        rows = embedding.shape[0] if embedding and embedding.shape else None
+        faults += [*vocabulary_faults(keys, rows), *rendering_faults(keys)]
+        faults += _spelling_faults(source.checkpoint)
+        faults += _tensor_faults(source)
     except Error as error:
         faults.append(str(error))
     return faults
@@ -118,21 +113,19 @@ def _spelling_faults(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"Tensor {beside[0]!r:.200} belongs to a tower, which llama.cpp needs in an mmproj."
 
 
-def _tensor_faults(checkpoint: Checkpoint) -> Iterator[str]:
+def _tensor_faults(source: Source) -> Iterator[str]:
     """Missing, misshapen and unexpected tensors, as far as q7x2 knows the architecture."""
     try:
-        bindings = bind(checkpoint)
+        bindings = source.bindings
     except UnsupportedError:
-        yield from _layer_faults(checkpoint)
+        yield from _layer_faults(source.checkpoint)
         return
     except SourceError as error:
         yield str(error)
         return
-    yield from (f"Tensor {name!r} is missing." for name in dict.fromkeys(bindings.missing))
-    yield from dict.fromkeys(bindings.problems)
-    for name in bindings.tensors:
-        if name.endswith(".bias") and name.split(".")[-2] not in bindings.family.biases:
-            yield f"llama.cpp refuses a {bindings.family.architecture} model that has {name!r}."
+    yield from bindings.faults
+    for name in bindings.foreign_biases:
+        yield f"llama.cpp refuses a {bindings.family.architecture} model that has {name!r}."
 
 
 def _layer_faults(checkpoint: Checkpoint) -> Iterator[str]:

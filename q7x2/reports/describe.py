@@ -1,11 +1,9 @@
-"""`describe`: finds out what kind of thing it was given, and picks the report for it.
-
-Gathering a model's report, from a source's headers or from a loaded model.
-"""
+"""`describe`: the report on a source's headers, a loaded model or an importance matrix."""
 
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,12 @@ from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.display import counted
 from q7x2.io.gguf.imatrix_file import is_imatrix, read_imatrix
-from q7x2.io.locating import hub_id_of, locate, open_container, open_headers
+from q7x2.io.locating import hub_id_of, locate, open_headers
 from q7x2.io.paths import StrPath
 from q7x2.io.stored import Container
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.expected import expected_tensors
-from q7x2.models.mapping.bindings import Bindings, bind
+from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import has_tower
 from q7x2.quants.formats.table import DTYPES, is_known
@@ -31,6 +29,7 @@ from q7x2.reports.inventory import Item, loaded_items, stored_items, total, tota
 from q7x2.reports.layouts import spec_facts
 from q7x2.reports.model_report import ModelReport
 from q7x2.reports.towers import TowerReport, report_of_tower
+from q7x2.source import Source, open_source
 from q7x2.tokenizer.files.backend import VOCABULARY_FILES, vocabulary_file
 
 
@@ -66,12 +65,12 @@ def describe(
     subject = source_or_model
     if isinstance(subject, str | os.PathLike):
         if not check and hub_id_of(subject) is not None:
-            with open_headers(subject, tokenizer=False) as container:
-                if not is_imatrix(container.metadata):
-                    return report_of_container(container, check, progress)
+            container = open_headers(subject, tokenizer=False)
+            if not is_imatrix(container.metadata):
+                return report_of_source(Source(container), check, progress)
         return _describe_file(locate(subject), check, progress)
     if isinstance(subject, Checkpoint):
-        return report_of_container(subject.container, check, progress)
+        return report_of_source(Source(subject.container), check, progress)
 
     if isinstance(subject, q7x2.Model):
         return report_of_model(subject, check, progress)
@@ -85,14 +84,13 @@ def describe(
 
 def _describe_file(path: Path, check: bool, progress: bool) -> ModelReport | ImatrixReport:
     try:
-        container = open_container(path)
+        source = open_source(path)
     except Error:
         if not _is_legacy_imatrix(path):
             raise
     else:
-        with container:
-            if not is_imatrix(container.metadata):
-                return report_of_container(container, check, progress)
+        if not is_imatrix(source.container.metadata):
+            return report_of_source(source, check, progress)
 
     return report_of_imatrix(q7x2.Imatrix.load(path), str(path), check)
 
@@ -124,21 +122,19 @@ def report_of_model(model: "q7x2.Model", check: bool, progress: bool) -> ModelRe
     return _report(facts, items, check, progress)
 
 
-def report_of_container(container: Container, check: bool, progress: bool) -> ModelReport:
+def report_of_source(source: Source, check: bool, progress: bool) -> ModelReport:
     """The report on a model's files. Faults in the model go into the report, and do not raise."""
+    container, tower, in_tower = source.container, None, set[str]()
     tensors = {name: Tensor.stored(stored) for name, stored in container.tensors.items()}
-    tower, in_tower = None, set[str]()
     try:
-        checkpoint = Checkpoint(container)
-        tensors = checkpoint.tensors
+        tensors = source.checkpoint.tensors
         if has_tower(container):
-            tower, in_tower = report_of_tower(checkpoint)
+            tower, in_tower = report_of_tower(source)
         if tower and container.kind == "gguf":
             facts = _mmproj_facts(tower, in_tower, tensors, container)
         else:
-            bindings = bind(checkpoint)
-            bindings.skipped = [name for name in bindings.skipped if name not in in_tower]
-            facts = _bound_facts(bindings, tensors, container)
+            skipped = [name for name in source.bindings.skipped if name not in in_tower]
+            facts = _bound_facts(replace(source.bindings, skipped=skipped), tensors, container)
     except Error as error:
         facts = guessed_facts(container, {name: tensor.shape for name, tensor in tensors.items()})
         facts["unsupported" if isinstance(error, UnsupportedError) else "problems"] = [str(error)]
@@ -146,7 +142,7 @@ def report_of_container(container: Container, check: bool, progress: bool) -> Mo
     facts |= _file_facts(container) | {"tower": tower}
     report = _report(facts, stored_items(container, tensors), check, progress)
     if report.check is not None:
-        report.check.faults += faults_of(container, report)
+        report.check.faults += faults_of(source, report)
     return report
 
 
@@ -182,9 +178,9 @@ def _bound_facts(
     if bindings.spec.pooling and (step := bindings.spec.pooling.unsupported):
         towers.append(f"It gives no vectors: its pooling needs {step}.")
     return facts | {
-        "ready": not (bindings.missing or bindings.problems or unusable),
-        "missing": list(dict.fromkeys(bindings.missing)),
-        "problems": list(dict.fromkeys(bindings.problems)),
+        "ready": not (bindings.faults or unusable),
+        "missing": bindings.missing,
+        "problems": bindings.problems,
         "unsupported": unusable + towers,
         "skipped": bindings.skipped,
     }

@@ -1,8 +1,7 @@
-"""The types that llama.cpp demands of keys. It converts none: a count stored as INT32 stops it.
+"""What would stop llama.cpp in a GGUF's keys: their types, the vocabulary, and chat templates.
 
-Faults in a GGUF's tokenizer. llama.cpp runs some that q7x2 does not, and those are no fault.
-
-Faults in a GGUF's chat templates, found by rendering short conversations.
+It converts no type: a count stored as INT32 stops it. It runs some tokenizers that q7x2 does not,
+and those are no fault. Templates are checked by rendering short conversations.
 """
 
 import re

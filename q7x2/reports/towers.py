@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 
 from q7x2.errors import Error, UnsupportedError
-from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.display import Row, counted, phrases
 from q7x2.models.mixers import mixer_for
-from q7x2.models.vision.bindings import bind_tower
 from q7x2.models.vision.spec import TowerSpec
 from q7x2.quants.formats.table import is_known
+from q7x2.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +34,10 @@ class TowerReport:
         return [("Vision tower", self.projector or "unknown"), *self.layout.items()]
 
 
-def report_of_tower(checkpoint: Checkpoint) -> tuple[TowerReport, set[str]]:
+def report_of_tower(source: Source) -> tuple[TowerReport, set[str]]:
     """The report, and the names of the tower's tensors as far as known. Faults do not raise."""
     try:
-        bindings = bind_tower(checkpoint)
+        bindings = source.tower
     except UnsupportedError as error:
         return TowerReport(unsupported=[str(error)]), set()
     except Error as error:
@@ -48,12 +47,12 @@ def report_of_tower(checkpoint: Checkpoint) -> tuple[TowerReport, set[str]]:
     report = TowerReport(
         projector=bindings.spec.projector,
         layout=_layout(bindings.spec),
-        ready=not (bindings.missing or bindings.problems or unusable),
+        ready=not (bindings.faults or unusable),
         missing=bindings.missing,
         problems=bindings.problems,
         unsupported=unusable,
     )
-    return report, bindings.sources
+    return report, set(bindings.stored.own_names.values())
 
 
 def _layout(spec: TowerSpec) -> dict[str, str]:

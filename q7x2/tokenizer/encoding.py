@@ -33,7 +33,7 @@ NEWLINES = r"\n+"
 _HEAD_LENGTH = 4  # of an added token: few tokens differ this early, and plain text rarely matches
 
 
-def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+def from_gguf(metadata: Mapping[str, Any], notes=None) -> Tokenizer:
     """The tokenizer that a GGUF's metadata describes."""
     metadata = repaired(metadata)
     vocabulary = Vocabulary(metadata)

@@ -26,7 +26,7 @@ from q7x2.tokenizer.pipeline import PipelineCodec
 _NO_ID = 2**32 - 1  # the largest id that `tokenizers` can hold, which no real token has
 
 
-def from_folder(folder: Path) -> Tokenizer:
+def from_folder(folder: Path, notes=None) -> Tokenizer:
     """The tokenizer that a folder's files describe."""
     codec = FolderCodec(folder)
     return Tokenizer(codec, ChatTemplates(read_templates(folder), codec.role_names))

@@ -33,7 +33,7 @@ _CONTROL_SHAPE = re.compile(r"<[|｜].*[|｜]>")
 _GEMMA4_VISIBLE = re.compile(r'<\|?(channel|tool_call|tool_response|")\|?>')
 
 
-def to_gguf(folder: Path, vocab_size: int) -> dict[str, Any]:
+def to_gguf(folder: Path, vocab_size: int, notes=None) -> dict[str, Any]:
     """The tokenizer's metadata for a model with `vocab_size` embedding rows."""
     codec = FolderCodec(folder)
     spec = json.loads(codec.backend.to_str())  # the library's own spelling, with defaults filled in

@@ -43,8 +43,8 @@ def jobs_in(folder):
 
 
 def forbid_work(monkeypatch):
-    for name in ("conversion.driver.run", "batch.running._collect", "batch.releasing.score"):
-        monkeypatch.setattr(f"q7x2.{name}", None)
+    for name in ("convert.run", "batch.run.write_imatrix_of", "batch.release.score"):
+        monkeypatch.setattr(f"q7x2.conversion.{name}", None)
 
 
 @pytest.mark.slow

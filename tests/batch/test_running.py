@@ -9,10 +9,10 @@ from unittest.mock import Mock
 import pytest
 
 import q7x2
-from q7x2.calibration.imatrix_job import Snapshots
+from q7x2.calibration.collection import Collector
 from q7x2.conversion.batch import ledger
-from q7x2.conversion.batch import run as running
-from q7x2.inference.layered import open_streamed
+from q7x2.inference.load import open_streamed
+from tests.support.calibration import interrupt_imatrix
 from tests.support.containers import change_in_place, reference_gguf
 from tests.support.conversion import formats_of, keys_of
 from tests.support.tokenizer import CORPUS
@@ -175,24 +175,23 @@ def test_a_stopped_imatrix_continues_on_the_same_text(
     monkeypatch.setattr(
         "q7x2.calibration.imatrix_job.time", Mock(monotonic=count(step=100).__next__)
     )
-    stopping(monkeypatch, Snapshots, "update", lambda _, imatrix: imatrix.chunk_count == 2)
+    interrupt_imatrix(monkeypatch, after_chunks=2)
+    monkeypatch.setattr("q7x2.calibration.imatrix_job.MOST_ROUND_CHUNKS", 1)
     run(CALIBRATED, status=130)
     sample.write_text(text)
     assert run(CALIBRATED) == "done done"
     assert said in run.notes
     chunks = q7x2.text_chunks(q7x2.load_tokenizer(folder), sample, 32)
     found = q7x2.Imatrix.load(tmp_path / "gguf/model.imatrix.gguf")
-    with open_streamed(folder) as model:
-        unstopped = running.collect_streamed(model, chunks, len(chunks))
+    model = open_streamed(folder)
+    unstopped = Collector(model, chunks).run(round_size=len(chunks))
     for name, expected in unstopped.entries.items():
         assert found.entries[name].sums == pytest.approx(expected.sums, rel=1e-6)
 
 
 def test_one_imatrix_serves_a_models_recipes(run, tmp_path, monkeypatch):
-    calls, collect = [], running.collect_streamed
-    monkeypatch.setattr(
-        running, "collect_streamed", lambda *a, **k: calls.append(1) or collect(*a, **k)
-    )
+    calls, collect = [], Collector.run
+    monkeypatch.setattr(Collector, "run", lambda *a, **k: calls.append(1) or collect(*a, **k))
     (tmp_path / "a.txt").write_text("short")
     assert run(CALIBRATED, status=1) == "failed failed"
     assert "one chunk needs 32" in run.notes

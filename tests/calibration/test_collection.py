@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,10 +10,9 @@ import torch
 import transformers
 
 import q7x2
-from q7x2.calibration import collection
-from q7x2.calibration.imatrix_job import Snapshots
 from q7x2.cli import main
-from tests.support.calibration import CTX, PROSE
+from q7x2.inference.streaming import ResidentModel, _head_inputs
+from tests.support.calibration import CTX, PROSE, interrupt_imatrix
 from tests.support.containers import change_in_place
 
 
@@ -47,11 +47,18 @@ def test_padding_is_masked(model, tiny_routed, chunks):
 
 
 def test_the_head_is_not_computed(model, chunks):
-    arguments = (model, chunks[:1], np.array([CTX], np.int32), ("blk.*.*.input",))
-    program = collection._chunk_sums.lower(*arguments).as_text()
-    logits = f"1x{CTX}x{model.spec.vocab_size}xf32"
+    head = partial(_head_inputs.__wrapped__, model.spec, ResidentModel.of(model).outer)
+    x, logits = np.ones((1, CTX, model.spec.width), "f4"), f"1x{CTX}x{model.spec.vocab_size}xf32"
     assert logits in jax.jit(q7x2.forward).lower(model, chunks[:1]).as_text()
-    assert logits not in program
+    assert logits not in jax.jit(head).lower(np.ones((1, CTX), bool), x).as_text()
+
+
+def test_totals_that_were_shown_stay_whole(model, chunks):
+    seen = []
+    last = q7x2.collect_imatrix(model, chunks, after_chunk=seen.append)
+    assert [each.chunk_count for each in seen] == [1, 2, 3, 4]
+    assert seen[1].statistics() == q7x2.collect_imatrix(model, chunks[:2]).statistics()
+    assert seen[-1] is last
 
 
 def test_a_tied_head_gets_no_entry(model, chunks):
@@ -90,13 +97,8 @@ def test_resuming(model, chunks, tiny_llama):
 
 
 def test_the_command_resumes_after_an_interrupt(command, tmp_path, monkeypatch, capsys):
-    def save_and_stop(self, imatrix, update=Snapshots.update):
-        update(self, imatrix)
-        if imatrix.chunk_count == 2:
-            raise KeyboardInterrupt
-
     with monkeypatch.context() as patch:
-        patch.setattr(Snapshots, "update", save_and_stop)
+        interrupt_imatrix(patch, after_chunks=2)
         assert command("out", "--save-every", 0) == 130
     assert [path.name for path in tmp_path.iterdir()] == ["out.resume"]
     assert command("out") == 1
@@ -111,9 +113,9 @@ def test_the_command_resumes_after_an_interrupt(command, tmp_path, monkeypatch, 
         assert found[1:] == pytest.approx(expected[1:], rel=1e-6)
 
 
-def test_saved_progress_is_a_plain_imatrix_as_in_the_first_release(command, tmp_path, capsys):
-    assert command("out.resume", chunks=2) == 0
-    q7x2.Imatrix.load(saved := tmp_path / "out.resume").merge().save(saved)
+def test_an_imatrix_without_fingerprints_can_be_extended(command, tmp_path, capsys):
+    assert command("out", chunks=2) == 0
+    q7x2.Imatrix.load(saved := tmp_path / "out").merge().save(saved)
     assert b"q7x2." not in saved.read_bytes()
     assert command("out", "--resume") == 0
     said = capsys.readouterr().err

@@ -4,17 +4,17 @@ import pytest
 
 import q7x2
 from q7x2.calibration.layerwise import first_tokens, quantize_layers
-from q7x2.conversion.estimate import default_chunks
+from q7x2.conversion.calibrate import default_chunks
 from q7x2.inference.batches import in_batches
-from q7x2.inference.layered import LayerWeights, open_streamed
-from q7x2.inference.runner import Stream
+from q7x2.inference.load import open_streamed
+from q7x2.inference.runner import Runner
 from q7x2.io.resume import SavedSteps
 from tests.support.families import write_case
 from tests.support.numeric import random_tokens, relative_error
 
 
 def first_layers_input(model, texts, projection):
-    part = next(Stream(model, in_batches([texts])).inputs(LayerWeights(model, 0)))
+    part = next(Runner(model, in_batches([texts])).inputs(model.layer(0)))
     (rows,) = part.batches
     return next(x[: rows.tokens] for names, x in rows.inputs.items() if projection in names)
 
@@ -25,8 +25,8 @@ def test_first_tokens_reach_a_layer_as_texts_of_their_own(tiny_routed):
     starts = first_tokens(chunks)
     assert starts.shape == (8, 1)
     assert set(starts.ravel()) <= set(chunks.ravel())
-    with open_streamed(tiny_routed) as model:
-        found = first_layers_input(model, starts, "ffn_gate_inp")
+    model = open_streamed(tiny_routed)
+    found = first_layers_input(model, starts, "ffn_gate_inp")
     name = "blk.0.ffn_gate_inp.input"
     _, taps = q7x2.tap(q7x2.forward, name)(q7x2.load(tiny_routed), starts)
     assert relative_error(found, taps[name][:, 0]) < 1e-5
@@ -39,7 +39,8 @@ def test_first_tokens_reach_a_layer_as_texts_of_their_own(tiny_routed):
 def test_a_recurrent_mixers_matrix_is_rounded_to_suit_its_inputs(family, matrix, tmp_path):
     name, chunks = f"blk.0.{matrix}.weight", random_tokens(8, 64) % 40
     saved = SavedSteps(tmp_path / "model.gguf", "inputs")
-    with open_streamed(write_case(tmp_path / "model", family)) as model, saved.locked():
+    model = open_streamed(write_case(tmp_path / "model", family))
+    with saved:
         floats = model.tensors
         plain = floats | {name: floats[name].encoded("Q4_0", name)}
         rounded = quantize_layers(model, plain, *map(in_batches, (chunks[:6], chunks[6:7])), saved)

@@ -148,7 +148,7 @@ def test_an_encoder_merges_without_its_idle_pooler(tmp_path, out):
 
 def test_calibration_sees_the_merged_weights(tiny_llama, tmp_path, monkeypatch):
     def improve(self, *_):
-        tensor = self._bindings.tensors["blk.1.ffn_down.weight"]
+        tensor = self._source.tensors["blk.1.ffn_down.weight"]
         seen.extend([tensor.floats(), slice_reader(tensor)(slice(None))])
         raise KeyboardInterrupt
 

@@ -77,8 +77,8 @@ def test_llama_cpp_runs_the_file(sized):
 def test_a_killed_run_resumes_to_the_same_file(sized, folder, tmp_path, monkeypatch):
     program = """
 import os, signal, sys, q7x2
-from q7x2.calibration import layerwise
-layerwise.head_inputs = lambda stream: os.kill(os.getpid(), signal.SIGKILL)
+from q7x2.inference.runner import Runner
+Runner.head_inputs = lambda runner: os.kill(os.getpid(), signal.SIGKILL)
 q7x2.convert(sys.argv[1], sys.argv[2], size=int(sys.argv[3]), chunks=16)
 """
     path = tmp_path / "out.gguf"
@@ -86,10 +86,10 @@ q7x2.convert(sys.argv[1], sys.argv[2], size=int(sys.argv[3]), chunks=16)
     assert done.returncode == -signal.SIGKILL
     assert not path.exists()
     for finished in (
-        "conversion.calibrating.own_chunks",
-        "conversion.calibrating.measure_fisher",
+        "conversion.calibrate.own_chunks",
+        "conversion.calibrate.measure_fisher",
         "calibration.layerwise.measure_row_hessians",
-        "streams.stream.Stream.inputs",
+        "inference.runner.Runner.inputs",
     ):
         monkeypatch.setattr(f"q7x2.{finished}", lambda *_, **__: pytest.fail("It ran again."))
     # The text and the costs, and for each of 14 matrices its gradients and its blocks.

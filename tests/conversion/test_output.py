@@ -15,6 +15,7 @@ from q7x2.cli import main
 from q7x2.conversion.contents import read_contents
 from q7x2.conversion.write import exact_size, plan_files, write_files
 from q7x2.io.tensor import Tensor
+from q7x2.source import open_source
 from tests.support.containers import reference_gguf
 from tests.support.conversion import TOKENS, keys_of, run_tool, tensors_of
 from tests.support.ggml import llama_cpp_logits
@@ -53,13 +54,13 @@ def test_a_dry_run_lists_the_formats_and_the_exact_size(tiny_llama, out, capsys)
 
 def test_the_steps_work_apart(tiny_llama, out):
     name = "blk.1.ffn_up.weight"
-    with q7x2.open_checkpoint(tiny_llama) as checkpoint:
-        contents = read_contents(checkpoint)
-        metadata = contents.metadata | {"q7x2.note": "made by hand"}
-        size = exact_size(metadata, contents.tensors, {name: "Q8_0"})
-        packed = q7x2.quantize(contents.tensors[name].floats(), "Q8_0")
-        tensors = contents.tensors | {name: Tensor.held(packed, name)}
-        write_files(plan_files(out, metadata, tensors), tensors)
+    source = open_source(tiny_llama)
+    contents = read_contents(source)
+    metadata = contents.metadata | {"q7x2.note": "made by hand"}
+    size = exact_size(metadata, contents.tensors, {name: "Q8_0"})
+    packed = q7x2.quantize(contents.tensors[name].floats(), "Q8_0")
+    tensors = contents.tensors | {name: Tensor.held(packed, name)}
+    write_files(plan_files(out, metadata, tensors), tensors)
     assert out.stat().st_size == size
     assert tensors_of(out)[name][2] == packed.to_bytes().tobytes()
     assert keys_of(out)["q7x2.note"][1] == "made by hand"

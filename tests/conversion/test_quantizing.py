@@ -179,11 +179,12 @@ def test_a_quantized_source(wide_gguf, out):
 def test_a_tensor_with_no_gguf_form():
     values = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
     tensors = {UP: Tensor("Q8_0", values.shape, lambda: values, has_gain=True)}
-    assert encoded_tensors(tensors, {UP: "F32"})[UP].blocks().tobytes() == values.tobytes()
+    assert encoded_tensors(tensors, {UP: "F32"}, [])[UP].blocks().tobytes() == values.tobytes()
     with pytest.raises(q7x2.ArgumentError, match=r"not lossless.*--allow-requantize"):
-        encoded_tensors(tensors, {UP: "Q8_0"})
-    with pytest.warns(UserWarning, match="not lossless"):
-        assert encoded_tensors(tensors, {UP: "Q8_0"}, allow_requantize=True)[UP].has_blocks
+        encoded_tensors(tensors, {UP: "Q8_0"}, [])
+    notes = []
+    assert encoded_tensors(tensors, {UP: "Q8_0"}, notes, allow_requantize=True)[UP].has_blocks
+    assert "not lossless" in notes[0]
 
 
 def test_an_imatrix_may_cover_what_the_conversion_leaves_out(wide_gguf, imatrix, out):

@@ -1,6 +1,6 @@
 import pytest
 
-from q7x2.conversion.options import parse_size
+from q7x2.conversion.sizes import parse_size
 from q7x2.errors import ArgumentError
 
 

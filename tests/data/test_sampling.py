@@ -8,7 +8,7 @@ import q7x2
 from q7x2.calibration import mapped
 from q7x2.calibration import self_text as sampling
 from q7x2.inference import batches as scratch
-from q7x2.inference.layered import open_streamed
+from q7x2.inference.load import open_streamed
 from q7x2.inference.sampling import Sampler
 from tests.support.families import folder_of as folder_of
 from tests.support.families import rewritten
@@ -38,8 +38,8 @@ def two_batches_in_float32_files(monkeypatch):
 def test_greedy_texts_are_those_of_transformers(family, room, folder_of, monkeypatch):
     """Up to the rounding of the cache. The texts outgrow any sliding window's ring."""
     monkeypatch.setattr(sampling, "_accelerator_bytes", lambda: room)
-    with open_streamed(folder_of(family)) as model:
-        texts = sampling.sample_texts(model, PROMPTS, 48, GREEDY, 0)
+    model = open_streamed(folder_of(family))
+    texts = sampling.sample_texts(model, PROMPTS, 48, GREEDY, 0)
     logits = reference_logits(folder_of(family), texts[:, :-1])
     regrets = logits.max(-1) - np.take_along_axis(logits, texts[:, 1:, None], 2)[..., 0]
     for text, prompt, own in zip(texts, PROMPTS, regrets, strict=True):
@@ -49,8 +49,8 @@ def test_greedy_texts_are_those_of_transformers(family, room, folder_of, monkeyp
 
 def test_texts_follow_the_seed_and_copies_of_a_prompt_differ(folder_of, tmp_path):
     def sample(source, seed):
-        with open_streamed(source) as model:
-            return sampling.sample_texts(model, [[5]] * 4, 48, RANDOM, seed).tolist()
+        model = open_streamed(source)
+        return sampling.sample_texts(model, [[5]] * 4, 48, RANDOM, seed).tolist()
 
     folder = folder_of("mistral")
     first = sample(folder, 0)
@@ -67,12 +67,12 @@ def test_texts_follow_the_seed_and_copies_of_a_prompt_differ(folder_of, tmp_path
 def test_mapped_weights_are_ggmls_q8_0(tiny_routed, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(mapped, "PIECE_WEIGHTS", 160 * 64)
-    with open_streamed(tiny_routed) as model:
-        outer, layers = mapped.mapped_weights(model)
-        for stack, prefix, name in [
-            (outer, "", "token_embd"),
-            (layers[1], "blk.1.", "ffn_up_exps"),
-        ]:
-            floats = model.tensors[f"{prefix}{name}.weight"].floats()
-            expected = gguf.quantize(floats, gguf.GGMLQuantizationType.Q8_0)
-            np.testing.assert_array_equal(stack.tensor(f"{name}.weight", 0).to_bytes(), expected)
+    model = open_streamed(tiny_routed)
+    outer, layers = mapped.mapped_weights(model)
+    for stack, prefix, name in [
+        (outer, "", "token_embd"),
+        (layers[1], "blk.1.", "ffn_up_exps"),
+    ]:
+        floats = model.tensors[f"{prefix}{name}.weight"].floats()
+        expected = gguf.quantize(floats, gguf.GGMLQuantizationType.Q8_0)
+        np.testing.assert_array_equal(stack.tensor(f"{name}.weight", 0).to_bytes(), expected)

@@ -13,13 +13,14 @@ import transformers
 
 import q7x2
 from q7x2.calibration import backward
-from q7x2.calibration.collection import collect_streamed
+from q7x2.calibration.collection import Collector
 from q7x2.inference import batches as scratch
-from q7x2.inference import head
+from q7x2.inference import streaming as head
 from q7x2.inference.batches import in_batches
-from q7x2.inference.evaluation import evaluate_streamed
-from q7x2.inference.layered import open_streamed
-from q7x2.inference.runner import run_layers
+from q7x2.inference.evaluation import evaluate_all
+from q7x2.inference.load import open_streamed
+from q7x2.inference.runner import Runner
+from q7x2.source import open_source
 from tests.support.families import folder_of as folder_of
 from tests.support.marks import slow_but_for
 from tests.support.numeric import random_tokens, relative_error
@@ -38,9 +39,9 @@ def small_pieces(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen35_moe"])
 def test_an_imatrix_is_that_of_the_loaded_model(family, folder_of):
-    with open_streamed(folder_of(family)) as model:
-        options = {"process_output": not model.spec.tied}
-        found = collect_streamed(model, RAGGED, 6, **options)
+    model = open_streamed(folder_of(family))
+    options = {"process_output": not model.spec.tied}
+    found = Collector(model, RAGGED, **options).run(round_size=6)
     expected = q7x2.collect_imatrix(q7x2.load(folder_of(family)), RAGGED, **options)
     assert list(found) == list(expected)
     for name, entry in expected.entries.items():
@@ -49,17 +50,16 @@ def test_an_imatrix_is_that_of_the_loaded_model(family, folder_of):
 
 
 @pytest.mark.slow
-def test_a_recipe_and_an_adapter_apply_as_when_loaded(tiny_routed):
+def test_a_recipe_and_an_adapter_apply_as_when_loaded(tiny_routed, tmp_path):
     loaded, random = q7x2.load(tiny_routed, "Q8_0"), np.random.default_rng(0)
     adapter = q7x2.Lora.init(loaded, 4, ("attn_q", "ffn_down_exps"), alpha=2)
     factors = adapter.factors | {"token_embd.weight": (np.zeros((4, 64)), np.zeros((320, 4)))}
     factors = jax.tree.map(lambda x: 0.1 * random.standard_normal(x.shape, "f4"), factors)
     adapter = dataclasses.replace(adapter, factors=factors)
-    with (
-        open_streamed(tiny_routed, "Q8_0", adapter=adapter) as model,
-        open_streamed(tiny_routed) as reference,
-    ):
-        found, same = evaluate_streamed([model, reference], RAGGED, reference)
+    adapter.save(tmp_path / "lora.gguf")
+    model = open_streamed(open_source(tiny_routed, tmp_path / "lora.gguf"), "Q8_0")
+    reference = open_streamed(tiny_routed)
+    found, same = evaluate_all([model, reference], RAGGED, reference)
     expected = q7x2.evaluate(adapter.apply(loaded), RAGGED, q7x2.load(tiny_routed))
     assert dataclasses.asdict(found) == pytest.approx(dataclasses.asdict(expected), rel=1e-3)
     assert (same.kl_divergence, same.top_agreement) == (0, 1)
@@ -86,22 +86,22 @@ GRADIENTS = {
 @pytest.mark.parametrize("family", slow_but_for(["qwen3_moe"], GRADIENTS))
 def test_inputs_and_gradients_give_the_weight_gradients_of_transformers(family, folder_of):
     found = defaultdict(float)
-    with open_streamed(folder_of(family)) as model:
-        batches = in_batches(TOKENS)
-        targets, _ = backward._draw_targets(run_layers(model, batches), jax.random.key(3)).rows
-        for part in backward.backward(model, batches, 3):
-            for rows in part.batches:
-                for names, x in rows.inputs.items():
-                    for name in rows.gradients.keys() & names:
-                        g, shape = rows.gradients[name], model.head.shape
-                        if name != "output":
-                            shape = model.tensors[f"{part.prefix}{name}.weight"].shape
-                        product = np.zeros(shape)
-                        if x.ndim == 1:
-                            np.add.at(product, np.asarray(x), np.asarray(g))
-                        else:
-                            product[part.tile or part.expert] = np.asarray(g).T @ np.asarray(x)
-                        found[part.prefix + name] += product
+    model = open_streamed(folder_of(family))
+    batches = in_batches(TOKENS)
+    targets, _ = backward._draw_targets(Runner(model, batches).run(), jax.random.key(3)).rows
+    for part in (part for _, parts in backward.backward(model, batches, 3, "") for part in parts):
+        for rows in part.batches:
+            for names, x in rows.inputs.items():
+                for name in rows.gradients.keys() & names:
+                    g, shape = rows.gradients[name], model.tensors["token_embd.weight"].shape
+                    if name != "output":
+                        shape = model.tensors[f"{part.prefix}{name}.weight"].shape
+                    product = np.zeros(shape)
+                    if x.ndim == 1:
+                        np.add.at(product, np.asarray(x), np.asarray(g))
+                    else:
+                        product[part.tile or part.expert] = np.asarray(g).T @ np.asarray(x)
+                    found[part.prefix + name] += product
 
     oracle = transformers.AutoModelForCausalLM.from_pretrained(
         folder_of(family), dtype=torch.float32, attn_implementation="eager"
@@ -115,9 +115,9 @@ def test_inputs_and_gradients_give_the_weight_gradients_of_transformers(family, 
 
 def test_targets_are_drawn_from_the_whole_vocabulary(tiny_routed):
     texts = np.full((8192, 1), 7)
-    with open_streamed(tiny_routed) as model:
-        stream = run_layers(model, in_batches([texts]))
-        targets, _ = backward._draw_targets(stream, jax.random.key(0)).rows
+    model = open_streamed(tiny_routed)
+    stream = Runner(model, in_batches([texts])).run()
+    targets, _ = backward._draw_targets(stream, jax.random.key(0)).rows
     oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny_routed)
     expected = oracle(torch.tensor([[7]])).logits[0, 0].softmax(-1).detach().numpy() * len(texts)
     chi_squared = (np.square(np.bincount(targets, minlength=320) - expected) / expected).sum()

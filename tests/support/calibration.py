@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 import pytest
 
+from q7x2.calibration.collection import Collector
+
 CTX = 64
 PROSE = """\
 The harbour froze early that winter, and the ferry stayed at its mooring until March.
@@ -57,3 +59,16 @@ def read_with_gguf(path):
     reader = gguf.GGUFReader(path)
     keys = [(field.name, field.types, field.contents()) for field in reader.fields.values()]
     return keys, {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+
+
+def interrupt_imatrix(monkeypatch, after_chunks):
+    """Ctrl-C, once, as the round after so many chunks begins."""
+    add = Collector._add
+
+    def add_or_stop(self, imatrix, *arguments):
+        if imatrix.chunk_count == after_chunks:
+            monkeypatch.setattr(Collector, "_add", add)
+            raise KeyboardInterrupt
+        add(self, imatrix, *arguments)
+
+    monkeypatch.setattr(Collector, "_add", add_or_stop)

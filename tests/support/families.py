@@ -85,7 +85,7 @@ def nested(tensors, prefix="model.language_model."):
 
 def bound(source):
     bindings = bind(q7x2.open_checkpoint(source))
-    bindings.check_complete()
+    bindings.complete()
     return bindings
 
 

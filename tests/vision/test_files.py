@@ -106,7 +106,7 @@ def test_an_early_mmproj_with_swapped_names_and_an_audio_tower_loads(folder, pat
     audio = {"a.blk.0.ln1.weight": np.ones(4, np.float32)}
     path = edited_mmproj(folder, paths[1], rename=swapped, added=audio)
     found, expected = (bind_tower(q7x2.open_checkpoint(source)) for source in (path, folder))
-    found.check_complete()
+    found.complete()
     for name, tensor in expected.tensors.items():
         np.testing.assert_array_equal(found.tensors[name].floats(), tensor.floats())
     report = q7x2.describe(path)

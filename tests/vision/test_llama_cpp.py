@@ -69,7 +69,7 @@ def test_the_reference_converter_writes_the_same_towers(vision_folder, tmp_path)
         our_keys, their_keys = keys_of(ours), keys_of(theirs)
         for key in filter(re.compile(r"clip\.").match, our_keys.keys() & their_keys.keys()):
             assert our_keys[key] == their_keys[key], key
-        bind_tower(q7x2.open_checkpoint(theirs)).check_complete()
+        bind_tower(q7x2.open_checkpoint(theirs)).complete()
 
 
 # For each tower, a size that neither program changes, and the tokens that it gives.

@@ -1,22 +1,18 @@
 """What a job's files are made from, as plain data whose fingerprints go into its record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from q7x2.calibration.self_text import SELF
 from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
-from q7x2.conversion.contents import only_describes, source_files
 from q7x2.conversion.plan import MAKING_KEYS
 from q7x2.errors import OutputError
 from q7x2.io import hub
-from q7x2.io.locating import open_container
-from q7x2.io.paths import StrPath
 from q7x2.io.resume import Identity, digest, fingerprint, identify, stamp
-from q7x2.io.stored import Container
 from q7x2.io.text import read_json
-from q7x2.lora.reading import open_adapter
+from q7x2.source import Source, only_describes
 
 MANIFEST_SUFFIX = ".manifest.json"
 # Options that change no tensor, or that count by the content of the file that they name.
@@ -25,7 +21,7 @@ _TOKENIZER_LABELS = ("chat_template", "eos_token", "pad_token")  # in tokenizer_
 
 
 @dataclass(frozen=True)
-class Inputs:
+class JobInputs:
     """Records hold fingerprints of these lists. If a layout changes, every job runs again.
 
     Attributes:
@@ -33,30 +29,23 @@ class Inputs:
         model_and_text: What an imatrix is made from.
         everything: What the job's files are made from.
         of_tensors: A fingerprint of what their tensors are made from, which leaves metadata out.
-        former: The other two lists as earlier releases would have made them.
+        former: The fingerprints that earlier releases gave those two lists, each with today's.
     """
 
     sources: list[Identity]
     model_and_text: list[object]
     everything: list[object]
     of_tensors: str
-    former: list[tuple[list[object], list[object]]]
+    former: dict[str, str]
 
     def made(self, record: ledger.Record) -> bool:
         """Whether the record's files were made from just these inputs."""
-        spellings = (self.everything, *(everything for _, everything in self.former))
-        return record.get("fingerprint") in list(map(fingerprint, spellings))
+        found = record.get("fingerprint", "")
+        return self.former.get(found, found) == fingerprint(self.everything)
 
 
-def gather(job: Job, opener: Callable[[StrPath], Container] = open_container) -> Inputs | None:
-    """None if some weights are still on the Hub, which `opener` may leave there."""
-    containers = [opener(job.source)]
-    if "lora" in job.options:
-        containers.append(open_adapter(job.options["lora"], opener))
-    if any(container.remote_bytes for container in containers):
-        return None
-    files = [file for container in containers for file in source_files(container)]
-    files = [file for file in files if not _is_the_batchs(file, job)]
+def gather(job: Job, source: Source) -> JobInputs:
+    files = [file for file in source.files if not _is_the_batchs(file, job)]
     if job.path.exists() and any(map(job.path.samefile, files)):
         raise OutputError(f"{job.path} is the source. Give the model another name.")
 
@@ -67,25 +56,17 @@ def gather(job: Job, opener: Callable[[StrPath], Container] = open_container) ->
     named = {key: digest(Path(options[key])) for key in ("plan", "chat_template") if key in options}
     recipe = [job.quant, sorted((options | named).items())]
 
-    # Earlier releases fetched no model card from the Hub.
-    fetched = [file for file in files if file.name != hub.CARD or not hub.origin_of(file.parent)]
-    spellings: list[list[object]] = [
-        [*map(_first_release_identity, fetched), *samples],
-        [*map(hashes.get, fetched), *samples],
-    ]
     model_and_text = [*(identity["sha256"] for identity in sources), *samples]
     of_tensors = [
         [_for_tensors(file, hashes[file]) for file in files if not only_describes(file)],
         samples,
         [job.quant, named.get("plan"), _options_for_tensors(job)],
     ]
-    return Inputs(
-        sources,
-        model_and_text,
-        [model_and_text, *recipe],
-        fingerprint(of_tensors),
-        [(spelling, [spelling, *recipe]) for spelling in spellings if spelling != model_and_text],
-    )
+    everything, former = list[object]([model_and_text, *recipe]), {}
+    for old in _release_1_sources(hashes):
+        former[fingerprint([*old, *samples])] = fingerprint(model_and_text)
+        former[fingerprint([[*old, *samples], *recipe])] = fingerprint(everything)
+    return JobInputs(sources, model_and_text, everything, fingerprint(of_tensors), former)
 
 
 def _is_the_batchs(file: Path, job: Job) -> bool:
@@ -121,9 +102,17 @@ def _options_for_tensors(job: Job) -> list[object]:
     return [*options, *((key, x) for key, x in overrides.items() if key.startswith(MAKING_KEYS))]
 
 
-def _first_release_identity(path: Path) -> object:
-    """What stood for a source's file in the first release's records, which must stay valid."""
-    real = path.resolve()
-    if real != path and real.parent.name == "blobs":  # the Hub's cache
-        return [path.name, real.name]
-    return {key: stamp(path)[key] for key in ("name", "size", "modified")}
+def _release_1_sources(hashes: Mapping[Path, str]) -> list[list[object]]:
+    """The one migration of records: what stood for a source's files in older fingerprints.
+
+    They had no model card from the Hub, and at first a file's stamp in place of its hash.
+    """
+
+    def stamped(path: Path) -> object:
+        real = path.resolve()
+        if real != path and real.parent.name == "blobs":  # the Hub's cache
+            return [path.name, real.name]
+        return {key: stamp(path)[key] for key in ("name", "size", "modified")}
+
+    files = [file for file in hashes if file.name != hub.CARD or not hub.origin_of(file.parent)]
+    return [list(map(stamped, files)), list(map(hashes.get, files))]

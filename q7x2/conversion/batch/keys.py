@@ -5,28 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 from q7x2.arguments import checked_count, flattened, suggestion
-from q7x2.conversion.options import byte_budget, parse_size, type_patterns
-from q7x2.conversion.overrides import parse_overrides
+from q7x2.conversion.options import JOB_OPTIONS, Options
 from q7x2.errors import ArgumentError
-from q7x2.models.recipes import format_name, get_recipe, name_pattern
 
 # The keys of each table. Shared ones may stand at the top of the file, as defaults for its models.
-CONVERT_KEYS = (
-    "pure",
-    "tensor_types",
-    "output_type",
-    "embedding_type",
-    "allow_requantize",
-    "split_max_tensors",
-    "split_max_size",
-    "calibrate",
-    "rebalance",
-    "seed",
-    "mmproj",
-    "override_kv",
-    "chat_template",
-)
-RECIPE_KEYS = ("quant", "size", "plan", "label", *CONVERT_KEYS)
+CONVERT_KEYS = tuple(key for key in JOB_OPTIONS if key not in ("quant", "size", "plan"))
+RECIPE_KEYS = (*JOB_OPTIONS, "label")
 IMATRIX_FLAGS = ("parse_special", "process_output")
 _SHARED_KEYS = (
     *("output_dir", "quants", "lora", "text", "chunks", "ctx", *IMATRIX_FLAGS),
@@ -34,7 +18,11 @@ _SHARED_KEYS = (
 )
 MODEL_KEYS = ("source", "name", "imatrix", *_SHARED_KEYS)
 FILE_KEYS = ("models", *_SHARED_KEYS)
-_SWITCHES = ("pure", "allow_requantize", "rebalance", "check", *IMATRIX_FLAGS)
+_SWITCHES = (
+    *(key for key in JOB_OPTIONS if getattr(Options, key) is False),
+    "check",
+    *IMATRIX_FLAGS,
+)
 
 BACKSLASHES = "Write a Windows path in 'single quotes', or with forward slashes."
 _NAME = re.compile(r'(?!\.)[^/\\:*?"<>|]{1,100}')  # what every system allows in a file's name
@@ -76,22 +64,12 @@ def _checked_value(key: str, value: Any) -> Any:
             is_quoted = isinstance(value, str) and re.fullmatch(r"\s*\d{1,18}\s*", value)
             least = 0 if key == "seed" else 1
             return checked_count(key, int(value) if is_quoted else value, least)
-        case "split_max_size":
-            return parse_size(value)
-        case "size":
-            byte_budget(value, weights=1)  # raises if it is not a size
-            return "".join(str(value).split())
-        case "quant":
-            return get_recipe(_checked_text(key, value)).name
-        case "output_type" | "embedding_type":
-            return format_name(_checked_text(key, value))
-        case "tensor_types":
-            return [
-                (name_pattern(pattern).pattern, format_name(format))
-                for pattern, format in type_patterns(value)
-            ]
         case "override_kv":  # TOML reads an unquoted `general.name` as a table in a table
-            return parse_overrides(flattened(value) if isinstance(value, dict) else entries)
+            return JOB_OPTIONS[key](flattened(value) if isinstance(value, dict) else entries)
+        case "size" | "split_max_size" | "tensor_types":
+            return JOB_OPTIONS[key](value)
+        case _ if check := JOB_OPTIONS.get(key):
+            return check(_checked_text(key, value))
         case "mmproj" | "card" if isinstance(value, bool):
             return value
         case "mmproj" | "card" if not _NAME.fullmatch(_checked_text(key, value)):

@@ -16,18 +16,19 @@ recorded, and only then moved to its place. After a kill, the record knows what 
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from q7x2.errors import OutputError, SourceError, warn
-from q7x2.io.atomic import check_target, move_files, reported
+from q7x2.io import resume
+from q7x2.io.atomic import atomic_write, check_target, move_files, reported
 from q7x2.io.gguf.layout import MAGIC, SHARD_NAME
 from q7x2.io.gguf.reader import open_gguf
 from q7x2.io.paths import reading
-from q7x2.io.resume import Identity, ResumeStore, fingerprint, identify, stamp
+from q7x2.io.resume import Identity, fingerprint, identify, stamp
 from q7x2.io.stopping import cleaning_up, uninterrupted
 from q7x2.io.text import json_bytes, read_json
 
@@ -70,11 +71,6 @@ def produce(
             return _publish(path, files, old, record, overwrite), True
 
 
-def check_way(path: Path, record: Record, companions: Sequence[str]) -> None:
-    """Raise before any work if a stranger's file is where `path` or a companion would go."""
-    _damaged_files(path, record, companions)
-
-
 def _with_fresh_stamps(path: Path, record: Record) -> Record:
     """Note the stamps of intact files that were copied or touched, so they are not read again."""
     files = [entry | stamp(path.with_name(entry["name"])) for entry in record["files"]]
@@ -87,7 +83,7 @@ def _publish(path: Path, drafts: list[Path], old: Record, new: Record, overwrite
     """Record the drafts, and move them to where the files of the record `old` were."""
     targets = [path.with_name(draft.name) for draft in drafts]
     names = [draft.name for draft in drafts]
-    damaged = [] if overwrite else _damaged_files(path, old, names)  # one may have come meanwhile
+    damaged = [] if overwrite else check_way(path, old, names)  # one may have come meanwhile
     own = [file for file in existing_files(path) if is_own(file, old)]
     with uninterrupted, reported(path):
         for file in damaged:
@@ -103,13 +99,13 @@ def _publish(path: Path, drafts: list[Path], old: Record, new: Record, overwrite
 
 def locked(path: Path) -> AbstractContextManager[None]:
     """Wait for any other process that is making `path`, and keep others waiting."""
-    return _store(path).locked()
+    return resume.locked(_own_file(path, "lock"))
 
 
 def read_record(path: Path) -> Record:
     """The record of the output `path`. It is empty if there is none, or it cannot be read."""
     try:
-        record = read_json(_store(path).path("json"))
+        record = read_json(_own_file(path, "json"))
     except SourceError:
         return {}
     return record if record.get("version") == _VERSION else {}
@@ -124,11 +120,12 @@ def amend_record(path: Path, **facts: Any) -> Record:
     return record
 
 
-def rename_inputs(path: Path, old: object, new: object) -> None:
-    """If `path` is recorded as made from the inputs `old`, record it as made from `new`."""
+def migrate(path: Path, former: Mapping[str, str]) -> None:
+    """Replace the fingerprint in the record of `path`, if it is one of the `former`."""
     with locked(path):
-        if (record := read_record(path)).get("fingerprint") == fingerprint(old):
-            _write_record(path, record | {"fingerprint": fingerprint(new)})
+        record = read_record(path)
+        if (new := former.get(old := record.get("fingerprint", ""), old)) != old:
+            _write_record(path, record | {"fingerprint": new})
 
 
 def is_intact(path: Path, record: Record) -> bool:
@@ -172,8 +169,8 @@ def _has_content(file: Path, identities: Iterable[Identity]) -> bool:
     return bool(alike) and identify(file, alike)["sha256"] in [entry["sha256"] for entry in alike]
 
 
-def _damaged_files(path: Path, record: Record, companions: Iterable[str]) -> list[Path]:
-    """The recorded files that were edited in place or cut short. Raises for a stranger's file."""
+def check_way(path: Path, record: Record, companions: Iterable[str]) -> list[Path]:
+    """Raise if a stranger's file is in the way. Returns own files that were edited or cut short."""
     sizes = {entry["name"]: entry["size"] for entry in record.get("files", ())}
     others = [file for file in existing_files(path, companions) if not is_own(file, record)]
     for file in others:
@@ -223,10 +220,10 @@ def _remove_draft(draft: Path, companions: Iterable[str]) -> None:
         draft.parent.rmdir()
 
 
-def _store(path: Path) -> ResumeStore:
-    return ResumeStore(path.parent / _FOLDER, prefix=f"{path.name}.")
+def _own_file(path: Path, suffix: str) -> Path:
+    return path.parent / _FOLDER / f"{path.name}.{suffix}"
 
 
 def _write_record(path: Path, record: Record) -> None:
-    with _store(path).writing("json") as stream:
+    with atomic_write(_own_file(path, "json"), overwrite=True) as stream:
         stream.write(json_bytes(record | {"version": _VERSION}))

@@ -1,28 +1,25 @@
 """What a job file may ask for once files are made: checking them, scoring them, and a card."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from q7x2.calibration.text import text_chunks
-from q7x2.conversion.adapters import open_merged
 from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.card import Entry, card_text
 from q7x2.conversion.batch.jobs import Job
 from q7x2.conversion.batch.ledger import Record
 from q7x2.deferred import deferred
 from q7x2.errors import SourceError
-from q7x2.inference.evaluation import evaluate_streamed
-from q7x2.inference.layered import open_streamed
+from q7x2.inference.evaluation import evaluate_all
+from q7x2.inference.load import open_streamed
 from q7x2.io.atomic import atomic_write
-from q7x2.io.checkpoint import load_tokenizer
-from q7x2.io.locating import open_container
 from q7x2.io.paths import reading
 from q7x2.io.resume import digest, fingerprint
 from q7x2.reports.checks import faults_of
-from q7x2.reports.describe import report_of_container
+from q7x2.reports.describe import report_of_source
+from q7x2.source import open_source
 
 plotting = deferred("q7x2.batch.plotting")  # it needs matplotlib
 
@@ -59,9 +56,8 @@ def checked(job: Job, record: Record) -> Record:
 
 
 def _failures(file: Path, *, read_values: bool) -> list[str]:
-    with open_container(file) as container:
-        report = report_of_container(container, check=read_values, progress=True)
-        return report.check.failures if report.check else faults_of(container, report)
+    report = report_of_source(source := open_source(file), check=read_values, progress=True)
+    return report.check.failures if report.check else faults_of(source, report)
 
 
 def is_scored(job: Job, record: Record) -> bool:
@@ -71,22 +67,12 @@ def is_scored(job: Job, record: Record) -> bool:
 def score(jobs: Sequence[Job]) -> None:
     """Measure finished jobs of one model against it, which runs once, and record the figures."""
     release, first = jobs[0].release, jobs[0]
-    with ExitStack() as stack:
-        source = stack.enter_context(open_merged(*first.model))
-        tokenizer = load_tokenizer(Path(source.origin))
-        chunks = text_chunks(
-            tokenizer,
-            release.texts,
-            release.ctx,
-            release.chunks,
-            parse_special=release.parse_special,
-        )
-        names = [ledger.read_record(job.path)["files"][0]["name"] for job in jobs]
-        files = [job.path.with_name(name) for job, name in zip(jobs, names, strict=True)]
-        opened = partial(open_streamed, scratch=first.path.parent)
-        reference = stack.enter_context(opened(source))
-        models = [stack.enter_context(opened(file)) for file in files]
-        results = evaluate_streamed(models, chunks, reference, progress=True)
+    source = open_source(*first.model, quiet=True)
+    cutting = release.texts, release.ctx, release.chunks
+    chunks = text_chunks(source.tokenizer, *cutting, parse_special=release.parse_special)
+    files = [job.path.with_name(ledger.read_record(job.path)["files"][0]["name"]) for job in jobs]
+    streamed = partial(open_streamed, scratch=first.path.parent)
+    results = evaluate_all(list(map(streamed, files)), chunks, streamed(source), progress=True)
     for job, result in zip(jobs, results, strict=True):
         ledger.amend_record(
             job.path, evaluation=asdict(result), evaluation_of=_evaluation_inputs(job)

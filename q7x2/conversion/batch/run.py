@@ -1,47 +1,37 @@
-"""Running the jobs of a job file, and writing the manifest, which lists each job's state.
-
-Writing a conversion's files again with other metadata, and with the tensors that they have.
-"""
+"""Running the jobs of a job file, and writing the manifest, which lists each job's state."""
 
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import q7x2
-from q7x2.calibration.collection import collect_streamed
-from q7x2.calibration.imatrix_job import Snapshots
-from q7x2.calibration.text import text_chunks
-from q7x2.conversion import convert as driver
-from q7x2.conversion.adapters import open_merged
-from q7x2.conversion.batch import ledger
-from q7x2.conversion.batch import release as releasing
+from q7x2.calibration.imatrix_job import write_imatrix_of
+from q7x2.conversion import convert
+from q7x2.conversion.batch import ledger, release
 from q7x2.conversion.batch.conflicts import check_inputs_are_kept
-from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, Inputs, gather
+from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.conversion.batch.ledger import Record
 from q7x2.conversion.batch.plans import forecast_of, has_tensors, options_of
 from q7x2.conversion.contents import in_newer_layout
 from q7x2.conversion.estimate import check_room
-from q7x2.conversion.inputs import open_inputs
+from q7x2.conversion.inputs import read_inputs
 from q7x2.conversion.mmproj import mmproj_keys
-from q7x2.conversion.options import Options, byte_budget
 from q7x2.conversion.overrides import overridden
 from q7x2.conversion.plan import MAKING_KEYS, Plan
+from q7x2.conversion.sizes import byte_budget
 from q7x2.conversion.write import plan_files, write_files
 from q7x2.errors import Error, OutputError, SourceError, warn
-from q7x2.inference.layered import open_streamed
 from q7x2.io.atomic import atomic_write
-from q7x2.io.checkpoint import Checkpoint, open_checkpoint
-from q7x2.io.gguf.split import Shard
-from q7x2.io.locating import needs_download
-from q7x2.io.paths import StrPath
-from q7x2.io.resume import CannotResumeError, fingerprint
+from q7x2.io.checkpoint import open_checkpoint
+from q7x2.io.resume import fingerprint
 from q7x2.io.text import json_bytes, read_json
+from q7x2.source import Source, open_source
 
 MANIFEST_VERSION = 1
 # What the manifest copies from a job's record.
@@ -57,7 +47,7 @@ class Outcome(NamedTuple):
     record: Record
 
 
-class Batch:
+class BatchRun:
     """Runs jobs one by one. Any number of processes may do so on the same job file."""
 
     def __init__(self, jobs: Sequence[Job], job_file: Path, *, overwrite: bool = False) -> None:
@@ -65,7 +55,7 @@ class Batch:
         self.manifest = job_file.absolute().with_name(job_file.stem + MANIFEST_SUFFIX)
         self._failed_imatrices: dict[ImatrixJob, Error] = {}
         check_inputs_are_kept(jobs)
-        releasing.check_can_release(jobs, overwrite=overwrite)
+        release.check_can_release(jobs, overwrite=overwrite)
 
     def shard(self, number: int, count: int) -> Sequence[Job]:
         """Part `number` of the jobs, when they are cut into `count` parts.
@@ -85,7 +75,7 @@ class Batch:
         try:
             record, is_new = self._convert(job, on_start)
             if job.release.check:
-                record = releasing.checked(job, record)
+                record = release.checked(job, record)
         except Exception as error:
             cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             failure = {"settings": _job_fingerprint(job), "error": cause}
@@ -119,15 +109,15 @@ class Batch:
             return
         records = complete()
         finished = [job for job in members if job in own and job.path in records]
-        if unscored := [job for job in finished if not releasing.is_scored(job, records[job.path])]:
-            releasing.score(unscored)
+        if unscored := [job for job in finished if not release.is_scored(job, records[job.path])]:
+            release.score(unscored)
         if card is None:
             return
         records = complete()  # another shard may have added to them meanwhile
         if all(
-            job.path in records and releasing.is_scored(job, records[job.path]) for job in members
+            job.path in records and release.is_scored(job, records[job.path]) for job in members
         ):
-            releasing.write_card(records, members, overwrite=self._overwrite)
+            release.write_card(records, members, overwrite=self._overwrite)
         else:
             warn(f"{card} is written once all its jobs are complete.")
 
@@ -136,7 +126,7 @@ class Batch:
         record = self._state(job)[1] if job.release.texts else {}
         return (
             record["evaluation"]
-            if "evaluation" in record and releasing.is_scored(job, record)
+            if "evaluation" in record and release.is_scored(job, record)
             else None
         )
 
@@ -150,20 +140,19 @@ class Batch:
                 stream.write(json_bytes(content))
 
     def _convert(self, job: Job, on_start: Callable[[bool], object]) -> tuple[Record, bool]:
-        if any(map(needs_download, job.model)):
-            forecast_of(job)
-        inputs = gather(job)
-        assert inputs is not None
-        for model_and_text, everything in inputs.former:
-            ledger.rename_inputs(job.path, everything, inputs.everything)
-            if isinstance(job.imatrix, ImatrixJob):
-                ledger.rename_inputs(job.imatrix.path, model_and_text, inputs.model_and_text)
+        if (source := open_source(*job.model)).remote_bytes:
+            forecast_of(job, source)
+        inputs = gather(job, source := source.fetched)
+        ledger.migrate(job.path, inputs.former)
+        if isinstance(job.imatrix, ImatrixJob):
+            ledger.migrate(job.imatrix.path, inputs.former)
 
         def make(path: Path) -> Record:
             old = ledger.read_record(job.path)
             on_start(keeps_tensors := has_tensors(job, old, inputs))
-            facts = _relabel(job, path, old) if keeps_tensors else self._make(job, path, inputs)
-            return facts | {"tensors": inputs.of_tensors}
+            if keeps_tensors:
+                return _relabel(job, source, path, old)
+            return self._make(job, source, path, inputs) | {"tensors": inputs.of_tensors}
 
         companions = [job.mmproj.name] if job.mmproj else []
         record, is_new = ledger.produce(
@@ -178,27 +167,24 @@ class Batch:
             record = ledger.amend_record(job.path, **facts)
         return record, is_new
 
-    def _make(self, job: Job, path: Path, inputs: Inputs) -> Record:
+    def _make(self, job: Job, source: Source, path: Path, inputs: JobInputs) -> Record:
         imatrix = job.imatrix
         if isinstance(imatrix, ImatrixJob):
-            forecast_of(job)  # so that a job which must fail collects nothing first
-            imatrix = self._collect_imatrix(job.model, imatrix, inputs.model_and_text)
+            forecast_of(job, source)  # so that a job which must fail collects nothing first
+            imatrix = self._collect_imatrix(source, imatrix, inputs.model_and_text)
         start = time.monotonic()
-        facts: Record = driver.run(job.source, options_of(job, path, imatrix)).to_dict()
+        facts: Record = convert.run(options_of(job, source, path, imatrix)).to_dict()
         if tower := facts.pop("mmproj", None):
             facts["files"] += tower["files"]
         seconds = round(time.monotonic() - start, 1)
         return facts | {"seconds": seconds, "q7x2_version": q7x2.__version__}
 
-    def _collect_imatrix(
-        self, model: tuple[str, str | None], job: ImatrixJob, inputs: object
-    ) -> Path:
+    def _collect_imatrix(self, source: Source, job: ImatrixJob, inputs: object) -> Path:
         """Make the imatrix once for all the jobs that share it. If that fails, they all fail."""
 
         def make(path: Path) -> Record:
-            snapshots = Snapshots(path, fingerprint(inputs), resume=True, overwrite=True)
-            with open_merged(*model) as source:
-                _collect(source, job, snapshots)
+            flags: dict[str, Any] = dict.fromkeys(job.flags, True)
+            write_imatrix_of(source, path, job.text, job.ctx, job.chunks, "if possible", **flags)
             return {"files": [path]}
 
         if job in self._failed_imatrices:
@@ -256,44 +242,33 @@ class Batch:
         return Path(path).as_posix()
 
 
-def _relabel(job: Job, path: Path, old: Record) -> Record:
-    """Write the tensors of the job's files to `path`, with new metadata."""
+def _relabel(job: Job, source: Source, path: Path, old: Record) -> Record:
+    """Write to `path` what `convert` would, with the tensors that the job's files have."""
     start, files = time.monotonic(), [job.path.with_name(entry["name"]) for entry in old["files"]]
-    shards = relabel(job.source, options_of(job, path, None), files)
-    return {key: value for key, value in old.items() if key not in _OF_THE_FILES} | {
-        "files": [shard.path for shard in shards],
-        "size": sum(shard.size for shard in (shards[:-1] if job.mmproj else shards)),
-        "seconds": round(time.monotonic() - start, 1),
-    }
-
-
-def _collect(source: Checkpoint, job: ImatrixJob, snapshots: Snapshots) -> None:
-    """Collect an imatrix, and continue a stopped run if that had the same weights and text."""
-    earlier = None
-    if saved := snapshots.latest():
-        try:
-            earlier = snapshots.load(saved)
-            message = f"Resuming from {saved}, after {earlier.chunk_count} chunks."
-        except CannotResumeError:
-            message = f"{saved} is from other inputs, so this run starts anew."
-        warn(message)
-    tokenizer, parse_special = (
-        q7x2.load_tokenizer(Path(source.origin)),
-        "parse_special" in job.flags,
-    )
-    chunks = text_chunks(tokenizer, job.text, job.ctx, job.chunks, parse_special=parse_special)
-    with open_streamed(source, scratch=job.path.parent) as model:
-        imatrix = collect_streamed(
-            model,
-            chunks,
-            snapshots.round_size,
-            datasets=[path.name for path in job.text],
-            process_output="process_output" in job.flags,
-            resume=earlier,
-            after_round=snapshots.update,
-            progress=True,
+    options = options_of(job, source, path, None)
+    inputs, model = read_inputs(source, options, None, download=True), open_checkpoint(files[0])
+    contents = in_newer_layout(inputs.contents, source, model.tensors)
+    new_keys, old_keys = contents.metadata, model.container.typed_metadata
+    kept = {k: x for k, x in new_keys.items() if k in old_keys or not k.startswith(MAKING_KEYS)}
+    made = {key: value for key, value in old_keys.items() if key.startswith(MAKING_KEYS)}
+    plan = Plan(options, overridden(kept | made, options.edits, contents.notes), model.tensors, {})
+    source.note(*contents.notes)
+    shards, tensors = plan.shards(), dict(model.tensors)
+    size, weights = sum(x.size for x in shards), sum(math.prod(x.shape) for x in tensors.values())
+    if options.size and (excess := size - byte_budget(options.size, weights)) > 0:
+        warn(
+            f"With its new metadata, {path.name} is {excess:,} bytes over {options.size}. "
+            "Delete it to have its formats chosen again."
         )
-    snapshots.finish(imatrix)
+    if inputs.tower is not None and options.mmproj is not None:  # which is the last file
+        tower = open_checkpoint(files[-1]).tensors
+        keys = mmproj_keys(inputs.tower, plan.metadata, options.recipe)
+        shards, tensors = shards + plan_files(options.mmproj, keys, tower), tensors | tower
+    check_room((shard.path, shard.size) for shard in shards)
+    write_files(shards, tensors, True, [*inputs.files, *files], progress=True)
+    facts = {key: value for key, value in old.items() if key not in _OF_THE_FILES}
+    seconds = round(time.monotonic() - start, 1)
+    return facts | {"files": [shard.path for shard in shards], "size": size, "seconds": seconds}
 
 
 def _is_manifest(path: Path) -> bool:
@@ -310,42 +285,3 @@ def _job_fingerprint(job: Job) -> str:
     if isinstance(job.imatrix, ImatrixJob) and not job.imatrix.flags:
         del fields["imatrix"]["flags"]
     return fingerprint(fields, sort_keys=True)
-
-
-def relabel(source: StrPath, options: Options, files: Sequence[Path]) -> list[Shard]:
-    """Write what `convert` would, given that `files` have the right tensors. Nothing is quantized.
-
-    `files` are those of an earlier conversion, with any mmproj last. The result lists the new ones.
-    """
-    with ExitStack() as stack:
-        opened = stack.enter_context(open_inputs(source, options, None, download=True))
-        old = stack.enter_context(open_checkpoint(files[0]))
-        metadata = in_newer_layout(opened.contents, opened.checkpoint, old.tensors).metadata
-        old_keys = old.container.typed_metadata
-        kept = {k: x for k, x in metadata.items() if k in old_keys or not k.startswith(MAKING_KEYS)}
-        made = {key: value for key, value in old_keys.items() if key.startswith(MAKING_KEYS)}
-        plan = Plan(options, overridden(kept | made, options.edits), old.tensors, {})
-        shards, tensors = plan.shards(), dict(old.tensors)
-        _warn_if_over_size(plan, sum(shard.size for shard in shards))
-        if opened.tower is not None and options.mmproj is not None:
-            tower = stack.enter_context(open_checkpoint(files[-1])).tensors
-            keys = mmproj_keys(opened.tower, plan.metadata, options.formats.recipe)
-            shards += plan_files(options.mmproj, keys, tower)
-            tensors |= tower
-        check_room((shard.path, shard.size) for shard in shards)
-        inputs = [*opened.inputs, *files]
-        write_files(
-            shards, tensors, overwrite=options.overwrite, inputs=inputs, progress=options.progress
-        )
-        return shards
-
-
-def _warn_if_over_size(plan: Plan, size: int) -> None:
-    if (wanted := plan.options.formats.size) is None:
-        return
-    weights = sum(math.prod(tensor.shape) for tensor in plan.tensors.values())
-    if (excess := size - byte_budget(wanted, weights)) > 0:
-        warn(
-            f"With its new metadata, {Path(plan.options.path).name} is {excess:,} bytes over "
-            f"{wanted}. Delete it to have its formats chosen again."
-        )

@@ -75,3 +75,12 @@ def _joined(old: Mapping[int, Any], new: Mapping[int, Any]) -> Results:
         for stack in old.keys() & new.keys()
     }
     return {**old, **new, **both}
+
+
+def layer_taps(request, places, stacked):
+    return {
+        f"blk.{layer}.{name}": jax.tree.map(lambda x: x[index], value)
+        for layer, (stack, index) in enumerate(places)
+        for name, value in stacked[stack].items()
+        if request.wants(f"blk.{layer}.{name}")
+    }

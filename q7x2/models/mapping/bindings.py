@@ -1,31 +1,32 @@
 """Binding: matching a source's tensors to the tensors that its model needs.
 
-The result is the model's spec, and its tensors under GGUF's names and in GGUF's orders. Loading,
-converting and inspecting all start here. Only headers are read, except to see whether a head that
-is said to be tied is a copy of the embedding.
+The result is the model's spec, and its tensors under GGUF's names and in GGUF's orders. Only
+headers are read, except to see whether a head that is said to be tied is a copy of the embedding.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Generic, Self
+
+import numpy as np
 
 from q7x2 import tokenizer
-from q7x2.errors import SourceError, warn
+from q7x2.errors import Notes, SourceError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.names import layer_of
 from q7x2.io.recognising import check_is_model
 from q7x2.io.settings import Settings
 from q7x2.io.spellings import Standard, standardized
-from q7x2.io.stored import Container
+from q7x2.io.stored import Container, StoredTensor
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config, family_of_gguf
-from q7x2.models.mapping import drafts, heads, pooling
+from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.common import EXPERT_STACKS
-from q7x2.models.mapping.family import Family, Has
+from q7x2.models.mapping.family import Family, Has, Rule, Spec
 from q7x2.models.mapping.translation import Translator
 from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.tensor_spec import TensorSpec
@@ -37,14 +38,20 @@ _CACHE_SCALES = re.compile(r".*\.self_attn\.(\w+\.)?(q|k|v|kv)_(scale|zero_point
 _ADAPTER_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\b|\.lora_magnitude_vector")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _FAULTS_SHOWN = 3
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_VALUES_AT_A_TIME = 1 << 20
+
+# Safetensors stores a tied matrix once, and some tools keep the head's name for it.
+_HEAD_AS_EMBEDDING = Rule("token_embd.weight", _HEAD)
 
 
 @dataclass
-class Bindings:
-    """A source's model. Each of its tensors is accounted for in `tensors`, `skipped` or `problems`.
+class Bindings(Generic[Spec]):
+    """A source's model or tower. Each tensor of it is in `tensors`, `skipped` or `problems`.
 
     Attributes:
         metadata: GGUF keys: the file's own, or those that config.json translates to.
+        stored: Its tensors as they are stored, in the spelling that the family's rules know.
         tensors: By GGUF name.
         missing: The source's names for required tensors that it lacks.
         skipped: Tensors that are no part of the text model.
@@ -54,29 +61,43 @@ class Bindings:
     """
 
     origin: str
-    family: Family
+    family: Family[Spec]
     metadata: dict[str, Any]
-    spec: ModelSpec
+    spec: Spec
+    stored: Standard
     tensors: dict[str, Tensor] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     redundant: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    notes: Notes = field(default_factory=list)
 
     @property
     def settings(self) -> Settings:
         return self.family.settings(self.metadata, self.origin)
 
-    def check_complete(self) -> None:
-        """Raise if any tensor is missing, misshapen or unexpected."""
+    @property
+    def faults(self) -> list[str]:
+        """A sentence for each tensor that is missing, misshapen or unexpected."""
         missing = [f"Tensor {name!r} is missing." for name in self.missing]
-        if not (faults := [*missing[:2], *self.problems, *missing[2:]]):
-            return
+        return [*missing[:2], *self.problems, *missing[2:]]  # so that the first few show both
+
+    @property
+    def foreign_biases(self) -> list[str]:
+        """Those that llama.cpp refuses in this architecture."""
+        biases = (name for name in self.tensors if name.endswith(".bias"))
+        return [name for name in biases if name.split(".")[-2] not in self.family.biases]
+
+    def complete(self) -> Self:
+        """These bindings, unless they have faults."""
+        if not (faults := self.faults):
+            return self
         hidden = len(faults) - _FAULTS_SHOWN
         more = f" There are {hidden} more such faults." if hidden > 0 else ""
+        kind = "vision tower" if self.family.projector else "model"
         raise SourceError(
-            f"{self.origin} does not hold the model that it describes. "
+            f"{self.origin} does not hold the {kind} that it describes. "
             f"{' '.join(faults[:_FAULTS_SHOWN])}{more} {self._likely_cause()}"
         )
 
@@ -91,28 +112,29 @@ class Bindings:
             return "It was saved without its head, as AutoModel saves, so it cannot give logits."
         return "Some of its weights were not saved, or some of its files are absent."
 
-    def warn_of_skipped(self, kept: Collection[str] = (), remedy: str = "") -> None:
-        """`kept` are the source's names for a tower's tensors, if those are converted too."""
+    def left_out(self, kept: Collection[str] = (), remedy: str = "") -> Notes:
+        """What a conversion loses. `kept` are the names of a tower that it writes too."""
         ignored = self.redundant.union(kept)
-        if skipped := [name for name in self.skipped if name not in ignored]:
-            converted = "text model and the vision tower are" if kept else "text model is"
-            parts = sorted({_outermost_part(name) for name in skipped})
-            warn(
-                f"Only the {converted} converted. Left out: {len(skipped)} tensors of "
-                f"{', '.join(map(repr, parts)):.300}.{remedy}"
-            )
+        if not (skipped := [name for name in self.skipped if name not in ignored]):
+            return []
+        converted = "text model and the vision tower are" if kept else "text model is"
+        parts = sorted({_outermost_part(name) for name in skipped})
+        return [
+            f"Only the {converted} converted. Left out: {len(skipped)} tensors of "
+            f"{', '.join(map(repr, parts)):.300}.{remedy}"
+        ]
 
     def add_translated(self, name: str, tensor_spec: TensorSpec, translator: Translator) -> None:
         """Bind the GGUF tensor `name` through `translator`, or record why that fails."""
         try:
             tensor, missing = translator.translate(name, tensor_spec, self.spec)
         except MisshapenError as error:
-            self.problems.append(str(error))
+            self.problems += {str(error)} - set(self.problems)  # tensors may share a source
             return
         if tensor is not None:
             self.tensors[name] = tensor
         elif tensor_spec.required:
-            self.missing += [source for source in missing if source not in self.missing[-2:]]
+            self.missing += [source for source in missing if source not in self.missing]
 
     def add_unused(self, name: str, *, skipped: bool = False, redundant: bool = False) -> None:
         """Record a tensor that the model does not use. Without a reason, that is a problem."""
@@ -122,21 +144,31 @@ class Bindings:
         elif skipped or _CACHE_SCALES.fullmatch(name):
             self.skipped.append(name)
         else:
+            projector, architecture = self.family.projector, self.family.architecture
+            kind = f"{projector} tower" if projector else f"{architecture} model"
             self.unexpected.append(name)
-            self.problems.append(
-                f"Tensor {name!r} has no place in a {self.spec.architecture} model."
-            )
+            self.problems.append(f"Tensor {name!r} has no place in a {kind}.")
 
 
-def bind(checkpoint: Checkpoint) -> Bindings:
-    """Bind a checkpoint. Wrong settings raise here, but wrong tensors only in `check_complete`."""
-    check_is_model(checkpoint.container)
-    container = checkpoint.container
-    source = standardized(container, checkpoint.tensors)
-    bindings = (_bind_gguf if container.kind == "gguf" else _bind_folder)(container, source)
-    bindings.spec = _with_suppressed_tokens(bindings.spec, container)
+def bind(checkpoint: Checkpoint) -> Bindings[ModelSpec]:
+    """Wrong settings raise here, but wrong tensors only in `Bindings.complete`."""
+    check_is_model(container := checkpoint.container)
+    source, folder = standardized(container, checkpoint.tensors), container.folder
+    if folder is None:
+        bindings = _bind_gguf(container, source)
+        listed = tokenizer.suppressed_tokens_from_gguf(container.metadata)
+    else:
+        bindings = _bind_folder(container, source)
+        listed = tokenizer.suppressed_tokens_from_folder(folder)
+    suppressed = tuple(token for token in listed if token < bindings.spec.vocab_size)
+    bindings.spec = replace(bindings.spec, suppressed_tokens=suppressed)
     bindings.skipped += source.beside
-    has_adapter = _warn_of_adapter(container)
+    has_adapter = folder is not None and any((folder / name).is_file() for name in _ADAPTER_FILES)
+    if has_adapter:  # which transformers would apply
+        bindings.notes.append(
+            f"{folder} also holds a PEFT adapter, which is not applied unless the folder is given "
+            "with --lora too."
+        )
     for name in source.strays:
         bindings.add_unused(name, skipped=has_adapter and bool(_ADAPTER_FACTOR.search(name)))
     return bindings
@@ -151,9 +183,13 @@ def _bind_gguf(container: Container, source: Standard) -> Bindings:
     gguf = gguf.over(
         {gguf.full_name("vocab_size"): len(tokens) if isinstance(tokens, list) else rows}
     )
-    bindings = Bindings(origin, family, metadata, _spec(family, gguf, stored.__contains__))
-    bindings.spec = replace(bindings.spec, rebalancing=mark_of(metadata))
-    _warn_of_lost_pooler(bindings)
+    spec = replace(_spec(family, gguf, stored.__contains__), rebalancing=mark_of(metadata))
+    bindings = Bindings(origin, family, metadata, spec, source)
+    if spec.pooling and spec.pooling.labels and not spec.pooling.has_pooler:
+        bindings.notes.append(
+            f"{origin} has a classifier but no pooler, which llama.cpp's converter drops "
+            "from BERT rerankers. Its scores are not the model's. Convert the model's folder."
+        )
 
     tensor_specs, spare = expected_tensors(bindings.spec), spare_names(bindings.spec)
     older = Translator(family.older_gguf_rules, stored, {})
@@ -183,8 +219,8 @@ def _bind_folder(container: Container, source: Standard) -> Bindings:
     metadata = family.metadata(config)
     pooling_keys = pooling.keys(container.folder, family.settings(metadata, config.origin))
     metadata |= pooling_keys
-    is_tied = heads.is_tied(config, source.tensors, container, needs_head=not pooling_keys)
-    rules = (*family.rules, *EXPERT_STACKS, *([heads.HEAD_AS_EMBEDDING] if is_tied else []))
+    is_tied = _is_tied(config, source.tensors, container, needs_head=not pooling_keys)
+    rules = (*family.rules, *EXPERT_STACKS, *([_HEAD_AS_EMBEDDING] if is_tied else []))
     translator = Translator(rules, source.tensors, family.generated(config))
     promises = family.promised(config)
 
@@ -195,13 +231,10 @@ def _bind_folder(container: Container, source: Standard) -> Bindings:
         return not is_tied if name == "output.weight" else translator.has(name) or is_promised(name)
 
     gguf = family.settings(metadata, config.origin)
-    bindings = Bindings(origin, family, metadata, _spec(family, gguf, has))
+    bindings = Bindings(origin, family, metadata, _spec(family, gguf, has), source)
     for name, tensor_spec in expected_tensors(bindings.spec).items():
-        bindings.add_translated(
-            name,
-            tensor_spec._replace(required=tensor_spec.required or is_promised(name)),
-            translator,
-        )
+        is_required = tensor_spec.required or is_promised(name)
+        bindings.add_translated(name, tensor_spec._replace(required=is_required), translator)
     unused_head = ["output.weight"] if is_tied else []
     spare = translator.sources_of(spare_names(bindings.spec) + unused_head)
     in_drafts = set(drafts.trailing(source.tensors, len(bindings.spec.layers)))
@@ -215,36 +248,41 @@ def _spec(family: Family, gguf: Settings, has: Has) -> ModelSpec:
     return replace(family.spec(gguf, has), pooling=pooling.spec(gguf, has, family.is_encoder))
 
 
-def _warn_of_lost_pooler(bindings: Bindings) -> None:
-    head = bindings.spec.pooling
-    if head is not None and head.labels and not head.has_pooler:
-        warn(
-            f"{bindings.origin} has a classifier but no pooler, which llama.cpp's converter drops "
-            "from BERT rerankers. Its scores are not the model's. Convert the model's folder."
-        )
-
-
-def _with_suppressed_tokens(spec: ModelSpec, container: Container) -> ModelSpec:
-    if container.folder is None:
-        listed = tokenizer.suppressed_tokens_from_gguf(container.metadata)
-    else:
-        listed = tokenizer.suppressed_tokens_from_folder(container.folder)
-    return replace(spec, suppressed_tokens=tuple(i for i in listed if i < spec.vocab_size))
-
-
-def _warn_of_adapter(container: Container) -> bool:
-    """Warn if a PEFT adapter lies beside the weights, which transformers would apply."""
-    folder = container.folder
-    if folder is None or not any((folder / name).is_file() for name in _ADAPTER_FILES):
-        return False
-    warn(
-        f"{folder} also holds a PEFT adapter, which is not applied unless the folder is given "
-        "with --lora too."
-    )
-    return True
-
-
 def _outermost_part(name: str) -> str:
     """`vision_tower` for `model.vision_tower.encoder...`. A layer keeps its number."""
     first, *rest = re.sub(r"^((language_)?model\.)+", "", name).split(".")
     return ".".join([first, *rest[:1]]) if first == "layers" else first
+
+
+def _is_tied(
+    config: Settings, tensors: Mapping[str, Tensor], container: Container, *, needs_head: bool
+) -> bool:
+    """As in transformers, a stored head is used unless it equals the embedding.
+
+    config.json is not enough to tell: merging a fine-tune that trained its head leaves it saying
+    tied. An embedder needs no head. Saved without one, it counts as tied, as in llama.cpp.
+    """
+    embedding, head = tensors.get(_EMBEDDING), tensors.get(_HEAD)
+    if head is None and not needs_head:
+        return True
+    if not config.flag("tie_word_embeddings", head is None):
+        return False
+    if embedding is None or head is None:
+        return True
+    # A quantized matrix is several stored tensors, such as codes and scales.
+    ours, theirs = ([container.tensors[name] for name in t.sources] for t in (embedding, head))
+    return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compares a piece at a time, so that matrices which differ are hardly read."""
+    if first.shape != second.shape:
+        return False
+    left, right = first.sample(), second.sample()
+    for start in range(0, len(left), _VALUES_AT_A_TIME):
+        pieces = [values[start : start + _VALUES_AT_A_TIME] for values in (left, right)]
+        if first.format != second.format:
+            pieces = [piece.astype(np.float32) for piece in pieces]
+        if pieces[0].tobytes() != pieces[1].tobytes():
+            return False
+    return True

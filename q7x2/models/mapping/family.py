@@ -1,16 +1,18 @@
 """`Family`: the table that describes one architecture, for loading and for converting."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from q7x2.io.settings import Settings
+from q7x2.io.tensor import Tensor
 from q7x2.models.spec import LayerSpec, ModelSpec
 
 Has = Callable[[str], bool]  # whether the source has a tensor, by its GGUF name
 Config = dict[str, Any]
+Spec = TypeVar("Spec")  # a `ModelSpec`, or a `TowerSpec`
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class ValueMap(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """Says which Hugging Face tensor a GGUF tensor is made from, and how. Every step can be undone.
+    """Says which Hugging Face tensor a GGUF tensor is made from, and how.
 
     A name may end in `*`, which stands for both `weight` and `bias`. `{i}` stands for the layer's
     number, and `{e}` for an expert's, where each expert is a tensor of its own.
@@ -49,6 +51,7 @@ class Rule:
         values: A change to the values, for vectors and routers.
         by_head: GGUF has a matrix for each head, and the source one for all. `rows` picks theirs,
             head after head, and `transposed` then applies to each head's matrix.
+        kernel: Takes a tower's patch kernel and its spec, and gives one frame of it.
     """
 
     gguf: str
@@ -58,8 +61,9 @@ class Rule:
     transposed: bool = False
     unit_axis: int | None = None
     values: ValueMap | None = None
-    flat: bool = field(default=False, kw_only=True)
-    by_head: bool = field(default=False, kw_only=True)
+    flat: bool = False
+    by_head: bool = False
+    kernel: Callable[[Tensor, Any], Tensor] | None = None
 
 
 class Key(NamedTuple):
@@ -72,8 +76,8 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family:
-    """One GGUF architecture, and the Hugging Face models that convert to it.
+class Family(Generic[Spec]):
+    """One GGUF architecture or kind of tower, and the Hugging Face models that convert to it.
 
     A config.json is first translated to GGUF keys, and the spec is always built from GGUF keys. So
     a folder and the GGUF converted from it give the same model.
@@ -107,27 +111,30 @@ class Family:
         newer_gguf_keys: The keys that such a file must change, if its tensors are laid out anew.
         draft_rules: Rules for the tensors that only draft layers have, if llama.cpp's converter
             keeps those layers in this architecture.
+        projector: For a vision tower, its `clip.projector_type`. Its config is `vision_config`.
     """
 
     architecture: str
+    _: KW_ONLY
     model_types: Mapping[str, Mapping[str, Any]]
-    keys: tuple[Key, ...]
-    derived_keys: Callable[[Settings], dict[str, Any]]
+    keys: tuple[Key, ...] = ()
+    derived_keys: Callable[[Any], dict[str, Any]]
     rules: tuple[Rule, ...]
-    spec: Callable[[Settings, Has], ModelSpec]
-    config: Callable[[ModelSpec, Config], Config]
-    generated: Callable[[Settings], dict[str, np.ndarray]]
+    spec: Callable[[Settings, Has], Spec]
+    config: Callable[[ModelSpec, Config], Config] = field(default=lambda spec, shared: shared)
+    generated: Callable[[Settings], dict[str, np.ndarray]] = field(default=lambda config: {})
     promised: Callable[[Settings], Sequence[str]] = field(default=lambda config: ())
     per_layer_keys: tuple[str, ...] = ()
     unwritable: Mapping[str, str] = field(default_factory=dict)
     biases: tuple[str, ...] = ("attn_q", "attn_k", "attn_v")
     older_gguf_rules: tuple[Rule, ...] = ()
-    newer_gguf_keys: Callable[[ModelSpec], Config] = field(default=lambda spec: {}, kw_only=True)
-    draft_rules: tuple[Rule, ...] = field(default=(), kw_only=True)
+    newer_gguf_keys: Callable[[ModelSpec], Config] = field(default=lambda spec: {})
+    draft_rules: tuple[Rule, ...] = ()
     is_encoder: bool = False
     is_in_llama_cpp: bool = True
-    aliases: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    architecture_for: Callable[[Settings], str] | None = field(default=None, kw_only=True)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    architecture_for: Callable[[Settings], str] | None = None
+    projector: str = ""
 
     def fitted(self, config: Settings) -> tuple["Family", Settings]:
         """This table under the architecture that suits `config`, and `config` without aliases."""
@@ -139,7 +146,7 @@ class Family:
 
     def settings(self, metadata: Mapping[str, Any], origin: str) -> Settings:
         """GGUF keys, to be looked up without the architecture's name before them."""
-        return Settings(metadata, origin, f"{self.architecture}.")
+        return Settings(metadata, origin, f"{self.architecture}.{'vision.' * bool(self.projector)}")
 
     def metadata(self, config: Settings) -> dict[str, Any]:
         """The GGUF keys that describe the model of a config.json."""

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from q7x2 import quants
 from q7x2.deferred import jax, jnp
 from q7x2.errors import UnsupportedError
-from q7x2.io.names import in_layer, layer_of, split_layer
+from q7x2.io.names import in_layer, layer_of
 from q7x2.io.slices import Sliceable
 from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Tensor, Values
 from q7x2.models.mapping.family import Rule, Selection
@@ -45,7 +46,7 @@ class Translator:
         return {source for source in found if source in self._tensors}
 
     def translate(
-        self, name: str, expected: TensorSpec, spec: ModelSpec
+        self, name: str, expected: TensorSpec, spec: Any
     ) -> tuple[Tensor | None, list[str]]:
         """`(tensor, [])` for a GGUF name, or `(None, names)` if its sources are missing."""
         if name in self._generated:
@@ -56,15 +57,12 @@ class Translator:
             _, usual = next(candidates(self._rules, name), (None, name))
             return None, [usual.format(e=0)]
         rule, pattern = found
-        is_split = "{e}" in pattern
-        sources = [pattern.format(e=e) for e in range(expected.shape[0] if is_split else 1)]
+        sources, part = by_expert(pattern, expected)
         self._used.update(sources)
         if missing := [source for source in sources if source not in self._tensors]:
             return None, missing
-        layer = layer_spec_of(spec, name)
-        part = expected._replace(shape=expected.shape[1:]) if is_split else expected
-        parts = [_transformed(self._tensors[source], rule, part, layer, name) for source in sources]
-        return _stacked(parts) if is_split else parts[0], []
+        parts = [_transformed(self._tensors[source], rule, part, spec, name) for source in sources]
+        return _stacked(parts) if "{e}" in pattern else parts[0], []
 
     def _find(self, name: str) -> tuple[Rule, str] | None:
         found = candidates(self._rules, name)
@@ -73,12 +71,21 @@ class Translator:
 
 def candidates(rules: tuple[Rule, ...], name: str) -> Iterator[tuple[Rule, str]]:
     """The rules for a GGUF name, each with its source's name. Any `{e}` is left in that name."""
-    layer, short_name = split_layer(name)
-    pattern = name if layer is None else in_layer("{i}", short_name)
+    layer = layer_of(name.removeprefix("v."))  # a tower's layers are `v.blk.N.`
+    pattern = name if layer is None else name.replace(in_layer(layer), in_layer("{i}"), 1)
     stem, _, suffix = pattern.rpartition(".")
     for rule in rules:
-        if rule.gguf == pattern or (rule.gguf == f"{stem}.*" and suffix in ("weight", "bias")):
+        is_either = rule.gguf == f"{stem}.*" and suffix in ("weight", "bias")
+        if is_either or rule.gguf in (name, pattern):
             yield rule, rule.source.replace("{i}", str(layer)).replace("*", suffix)
+
+
+def by_expert(pattern: str, expected: TensorSpec) -> tuple[list[str], TensorSpec]:
+    """The names that a rule's source stands for, one for each `{e}`, and what each must be."""
+    if "{e}" not in pattern:
+        return [pattern], expected
+    experts, *shape = expected.shape
+    return [pattern.format(e=e) for e in range(experts)], expected._replace(shape=tuple(shape))
 
 
 def layer_spec_of(spec: ModelSpec, name: str) -> LayerSpec:
@@ -107,10 +114,11 @@ def row_axis(expected: TensorSpec, name: str) -> int:
     return -1 if name.endswith(".bias") or len(expected.shape) == 1 else -2
 
 
-def _transformed(
-    source: Tensor, rule: Rule, expected: TensorSpec, layer: LayerSpec, name: str
-) -> Tensor:
+def _transformed(source: Tensor, rule: Rule, expected: TensorSpec, spec: Any, name: str) -> Tensor:
     """`source` with `rule` applied. A quantized tensor stays packed."""
+    layer = layer_spec_of(spec, name)
+    if rule.kernel is not None:
+        source = rule.kernel(_as_float32(source, rule), spec)
     if not expected.is_matrix or name.endswith("ffn_gate_inp.weight"):
         source = _as_float32(source, rule)
     elif source.format in _INTEGER_FORMATS:

@@ -1,74 +1,43 @@
-"""Matching a folder's or an mmproj's tensors to those that its tower needs, from headers alone."""
+"""Binding a folder's or an mmproj's vision tower, from headers alone."""
 
-import math
+import fnmatch
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
-
-from q7x2.errors import SourceError, UnsupportedError, warn
+from q7x2.errors import Notes, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.names import split_layer
 from q7x2.io.recognising import is_mmproj
 from q7x2.io.settings import Settings
+from q7x2.io.spellings import Standard
 from q7x2.io.stored import Container
-from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Tensor
 from q7x2.io.text import read_json
 from q7x2.models.families import family_of_config
-from q7x2.models.vision.families import TOWER_FAMILIES
-from q7x2.models.vision.spec import CHANNELS, LIMITS, TowerSpec, frame_names, stored_tensors
-from q7x2.models.vision.table import PREFIX, Configs, TowerFamily
+from q7x2.models.mapping.bindings import Bindings
+from q7x2.models.mapping.family import Family, Rule
+from q7x2.models.mapping.translation import Translator
+from q7x2.models.vision import table
+from q7x2.models.vision.gemma4 import GEMMA4
+from q7x2.models.vision.qwen35 import QWEN35
+from q7x2.models.vision.smolvlm import SMOLVLM
+from q7x2.models.vision.spec import LIMITS, POSITIONS, TowerSpec, stored_tensors
 
+TOWER_FAMILIES = (SMOLVLM, QWEN35, GEMMA4)
 _AUDIO = re.compile(r"(mm\.)?a\.")  # some mmproj files hold an audio tower too
-_WRAPPERS = re.compile(r"^((language_)?model\.)+")  # what a folder may put before a tower's names
-_FAULTS_SHOWN = 3
-_LARGEST = np.finfo(np.float32).max
-
-
-@dataclass
-class TowerBindings:
-    """A source's tower.
-
-    Attributes:
-        metadata: An mmproj's keys: the file's own, or those that a folder's settings translate to.
-        tensors: With the names and shapes that they have in an mmproj.
-        sources: The source's names for all the tensors that belong to the tower.
-        missing: The source's names for the tensors that it lacks.
-        problems: A sentence for each tensor that is misshapen or unexpected.
-    """
-
-    origin: str
-    metadata: dict[str, Any]
-    spec: TowerSpec
-    sources: set[str]
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-
-    def check_complete(self) -> None:
-        """Raise if any tensor is missing, misshapen or unexpected."""
-        faults = [f"Tensor {name!r} is missing." for name in self.missing] + self.problems
-        if faults:
-            hidden = len(faults) - _FAULTS_SHOWN
-            more = f" `q7x2 inspect` lists {hidden} more such faults." if hidden > 0 else ""
-            raise SourceError(
-                f"{self.origin} does not hold the vision tower that it describes. "
-                f"{' '.join(faults[:_FAULTS_SHOWN])}{more}"
-            )
+_WRAPPERS = re.compile(r"^((language_)?model\.)*")  # what a folder may put before a tower's names
 
 
 def has_tower(container: Container) -> bool:
     """Whether the source's settings describe a vision tower, which q7x2 may or may not run."""
     if container.kind == "gguf":
-        return is_mmproj(container) and f"{PREFIX}block_count" in container.metadata
+        return is_mmproj(container) and "clip.vision.block_count" in container.metadata
     return container.metadata.get("vision_config") is not None
 
 
-def bind_tower(checkpoint: Checkpoint) -> TowerBindings:
-    """Wrong settings raise here, but wrong tensors only in `check_complete`."""
+def bind_tower(checkpoint: Checkpoint) -> Bindings[TowerSpec]:
+    """As `bind`. The tensors get the names and shapes that they have in an mmproj."""
     container = checkpoint.container
     if not has_tower(container):
         remedy = ""
@@ -78,29 +47,36 @@ def bind_tower(checkpoint: Checkpoint) -> TowerBindings:
                 "mmproj-*.gguf. To ask about images, give that to --mmproj or to load_tower."
             )
         raise UnsupportedError(f"{container.origin} has no vision tower.{remedy}")
-    return (_bind_mmproj if container.kind == "gguf" else _bind_folder)(checkpoint)
-
-
-def _bind_mmproj(checkpoint: Checkpoint) -> TowerBindings:
-    origin, metadata = checkpoint.origin, checkpoint.metadata
-    gguf = Settings(metadata, origin, PREFIX)
-    projector = gguf.text(
-        "projector_type", Settings(metadata, origin).text("clip.projector_type", "")
-    )
-    families = {family.projector: family for family in TOWER_FAMILIES}
-    if projector not in families:
-        raise _unsupported(origin, projector, families)
-    stored = {name: tensor for name, tensor in checkpoint.tensors.items() if not _AUDIO.match(name)}
-    spec = families[projector].spec(gguf, {name: tensor.shape for name, tensor in stored.items()})
-    spec = replace(spec, rebalancing=mark_of(metadata))
-
-    bindings = TowerBindings(origin, metadata, spec, set(stored))
-    sources = {name: name for name in stored_tensors(spec)}
-    first_up = stored.get("v.blk.0.ffn_up.weight")
-    if first_up and first_up.shape[:1] == (spec.width,) != first_up.shape[1:]:
-        sources = {name: _swapped(name) for name in sources}
-    _add_tensors(bindings, sources, stored)
+    bindings, rules = (_from_mmproj if container.kind == "gguf" else _from_folder)(checkpoint)
+    translator = Translator(rules, bindings.stored.tensors, {})
+    for name, expected in stored_tensors(bindings.spec).items():
+        bindings.add_translated(name, expected, translator)
+    for name in sorted(translator.unused()):
+        bindings.add_unused(bindings.stored.own_names[name])
     return bindings
+
+
+def _from_mmproj(checkpoint: Checkpoint) -> tuple[Bindings[TowerSpec], tuple[Rule, ...]]:
+    origin, metadata = checkpoint.origin, checkpoint.metadata
+    keys = Settings(metadata, origin)
+    projector = keys.text("clip.vision.projector_type", keys.text("clip.projector_type", ""))
+    family = _family(origin, projector, {each.projector: each for each in TOWER_FAMILIES})
+    stored = _stored(checkpoint, {name: name for name in checkpoint if not _AUDIO.match(name)})
+    shapes, gguf = (
+        {n: t.shape for n, t in stored.tensors.items()},
+        family.settings(metadata, origin),
+    )
+    if len(positions := shapes.get(f"{POSITIONS}.weight", ())) == 3:
+        gguf = gguf.over({table.TABLE_SIDE: positions[1]})
+    spec = family.spec(gguf, lambda pattern: bool(fnmatch.filter(shapes, pattern)))
+    first_up = shapes.get("v.blk.0.ffn_up.weight", ())
+    source = _swapped if first_up[:1] == (spec.width,) != first_up[1:] else str
+    rules = (
+        Rule(name, source(name), values=table.FINITE if name.endswith(LIMITS) else None)
+        for name in stored_tensors(spec)
+    )
+    spec = replace(spec, rebalancing=mark_of(metadata))
+    return Bindings(origin, family, metadata, spec, stored), tuple(rules)
 
 
 def _swapped(name: str) -> str:
@@ -108,128 +84,49 @@ def _swapped(name: str) -> str:
     return re.sub("ffn_(up|down)", lambda old: "ffn_up" if old[1] == "down" else "ffn_down", name)
 
 
-def _bind_folder(checkpoint: Checkpoint) -> TowerBindings:
-    family, configs = _read_configs(checkpoint.container)
-    flags = {"clip.has_vision_encoder": True, "clip.use_gelu": True}
-    names = {"general.architecture": "clip", "clip.projector_type": family.projector}
-    gguf = Settings(names | flags, configs.vision.origin, PREFIX).changed(family.keys(configs))
-    spec = family.spec(gguf, {})
-
-    # The tower's tensors are those under its outermost modules, such as `model.visual`.
-    roots = tuple({module.partition(".")[0] + "." for module in family.modules.values()})
-    own_names = {_WRAPPERS.sub("", name): name for name in checkpoint.tensors}
-    own_names = {short: name for short, name in own_names.items() if short.startswith(roots)}
-    stored = {name: checkpoint.tensors[name] for name in own_names.values()}
-    sources = {}
-    for name in stored_tensors(spec):
-        short = _folder_name(family, frame_names(spec)[0] if name in frame_names(spec) else name)
-        sources[name] = own_names.get(short, f"model.{short}")
-
-    bindings = TowerBindings(checkpoint.origin, dict(gguf.values), spec, set(stored))
-    _add_tensors(bindings, sources, stored, family)
-    return bindings
-
-
-def _read_configs(container: Container) -> tuple[TowerFamily, Configs]:
-    whole = Settings(container.metadata, f"{container.origin}/config.json")
+def _from_folder(checkpoint: Checkpoint) -> tuple[Bindings[TowerSpec], tuple[Rule, ...]]:
+    origin, notes = checkpoint.origin, Notes()
+    whole = Settings(checkpoint.metadata, f"{origin}/config.json")
     model_type = whole.text("model_type")
-    families = {name: family for family in TOWER_FAMILIES for name in family.model_types}
-    if model_type not in families:
-        raise _unsupported(container.origin, model_type, families)
-    family = families[model_type]
+    family = _family(origin, model_type, {k: x for x in TOWER_FAMILIES for k in x.model_types})
     vision = whole.section("vision_config").over(family.model_types[model_type])
     _, text = family_of_config(whole.values, whole.origin)
-    return family, Configs(whole, vision, text, _read_processor(container).over(family.processor))
+    processor = _processor(Path(origin), notes)
+    config = table.TowerConfig(**vars(vision), whole=whole, text_model=text, processor=processor)
+    metadata = {"general.architecture": "clip", "clip.projector_type": family.projector}
+    flags = {"clip.has_vision_encoder": True, "clip.use_gelu": True}
+    keys = metadata | flags | family.metadata(config)
+    spec = family.spec(family.settings(keys, vision.origin), lambda name: False)
+    # The tower's tensors are those under its outermost modules, such as `model.visual`.
+    roots = {rule.source.split(".")[1] for rule in family.rules}
+    names = {_WRAPPERS.sub("model.", name, count=1): name for name in checkpoint}
+    stored = _stored(checkpoint, {k: own for k, own in names.items() if k.split(".")[1] in roots})
+    return Bindings(origin, family, keys, spec, stored, notes=notes), family.rules
 
 
-def _read_processor(container: Container) -> Settings:
+def _stored(checkpoint: Checkpoint, own_names: dict[str, str]) -> Standard:
+    tensors = {name: checkpoint.tensors[own] for name, own in own_names.items()}
+    return Standard(checkpoint.metadata, tensors, own_names, [], [])
+
+
+def _processor(folder: Path, notes: Notes) -> Settings:
     """The image processor's settings. transformers 5 nests them in processor_config.json."""
-    assert container.folder is not None
-    newer, older = (
-        container.folder / f"{name}_config.json" for name in ("processor", "preprocessor")
-    )
+    newer, older = (folder / f"{name}_config.json" for name in ("processor", "preprocessor"))
     if newer.is_file() and "image_processor" in (nested := Settings(read_json(newer), str(newer))):
         return nested.section("image_processor")
     if older.is_file():
         return Settings(read_json(older), str(older))
-    warn(
-        f"{container.origin} has no {older.name}, so images are prepared as they are for the "
+    notes.append(
+        f"{folder} has no {older.name}, so images are prepared as they are for the "
         "published models of its family."
     )
-    return Settings({}, container.origin)
+    return Settings({}, str(folder))
 
 
-def _folder_name(family: TowerFamily, name: str) -> str:
-    """A folder's name, without any `model.` before it, for an mmproj's tensor."""
-    layer, own_name = split_layer(name.removeprefix("v."))
-    prefix, modules = "", family.modules
-    if layer is not None:
-        prefix, modules, name = family.layer.format(i=layer) + ".", family.layer_modules, own_name
-    module, _, suffix = name.rpartition(".")
-    return prefix + (modules.get(name) or f"{modules[module]}.{suffix}")
-
-
-def _add_tensors(
-    bindings: TowerBindings,
-    sources: Mapping[str, str],
-    stored: Mapping[str, Tensor],
-    folder_family: TowerFamily | None = None,
-) -> None:
-    """Bind each tensor to the one in `stored` that `sources` names, or record why that fails."""
-    spec, frames = bindings.spec, frame_names(bindings.spec)
-    missing, problems = [], []
-    for name, expected in stored_tensors(spec).items():
-        if (tensor := stored.get(sources[name])) is None:
-            missing.append(sources[name])
-            continue
-        try:
-            if not (tensor.is_quantized or tensor.format in FLOAT_FORMATS):
-                raise MisshapenError(f"Tensor {sources[name]!r} is {tensor.format}, not floats.")
-            if folder_family is not None and name in frames:
-                tensor = _kernel(tensor, folder_family, spec, frames.index(name))
-            tensor = tensor.reshaped(expected.shape)
-            bindings.tensors[name] = tensor if expected.is_matrix else _in_float32(tensor, name)
-        except MisshapenError as error:
-            problems.append(str(error))
-    for name in sorted(stored.keys() - sources.values()):
-        problems.append(f"Tensor {name!r} has no place in a {spec.projector} tower.")
-    bindings.missing, bindings.problems = [*dict.fromkeys(missing)], [*dict.fromkeys(problems)]
-
-
-def _kernel(source: Tensor, family: TowerFamily, spec: TowerSpec, frame: int) -> Tensor:
-    """One frame's weights for a patch, as an mmproj has them: `[width, channel, row, column]`."""
-    side = spec.patch_size
-    sizes = {
-        "frame": spec.frames,
-        "width": spec.width,
-        "channel": CHANNELS,
-        "row": side,
-        "column": side,
-    }
-    axes = family.kernel.axes
-    shape = tuple(sizes[axis] for axis in axes)
-    source = source.reshaped((shape[0], math.prod(shape[1:])) if family.kernel.is_flat else shape)
-    order = [axes.index(axis) for axis in sizes if axis in axes]
-    frames_first = tuple(sizes.values())
-
-    def read() -> np.ndarray:
-        return source.floats().reshape(shape).transpose(order).reshape(frames_first)[frame]
-
-    return Tensor("F32", frames_first[1:], read, source.sources)
-
-
-def _in_float32(tensor: Tensor, name: str) -> Tensor:
-    """All but the matrices are float32. A limit that is infinite becomes the largest number."""
-
-    def read() -> np.ndarray:
-        values = tensor.floats().astype(np.float32)
-        return values.clip(-_LARGEST, _LARGEST) if name.endswith(LIMITS) else values
-
-    return Tensor("F32", tensor.shape, read, tensor.sources)
-
-
-def _unsupported(origin: str, kind: str, known: Mapping[str, Any]) -> UnsupportedError:
-    return UnsupportedError(
-        f"{origin} has a vision tower of the kind {kind!r:.60}, which q7x2 cannot run. "
-        f"It runs {', '.join(known)}."
-    )
+def _family(origin: str, kind: str, known: Mapping[str, Family[TowerSpec]]) -> Family[TowerSpec]:
+    if kind not in known:
+        raise UnsupportedError(
+            f"{origin} has a vision tower of the kind {kind!r:.60}, which q7x2 cannot run. "
+            f"It runs {', '.join(known)}."
+        )
+    return known[kind]

@@ -5,18 +5,19 @@ from typing import Any
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import Settings
+from q7x2.models.mapping.family import Family, Has, Rule
 from q7x2.models.spec import Rope
 from q7x2.models.vision import table
 from q7x2.models.vision.sizing import Layout, TokenBudget
-from q7x2.models.vision.spec import COLUMN, ROW, Markup, Preparation, TowerSpec
-from q7x2.models.vision.table import Configs, Kernel, Shapes, TowerFamily
+from q7x2.models.vision.spec import COLUMN, LIMITS, ROW, Markup, Preparation, TowerSpec
 
 _TOKENS, _USUAL_TOKENS = "q7x2.vision.max_tokens", 280
 _BASE, _USUAL_BASE = "q7x2.vision.rope.freq_base", 100.0
 _IS_GROUP, _PADDING = "q7x2.vision.bidirectional", "q7x2.vision.padding_token_id"
-# An mmproj from llama.cpp's converter shows these three only by its tensors.
-_TABLE_SIDE, _USUAL_SIDE = "q7x2.vision.position_count", 10240
+# An mmproj from llama.cpp's converter shows these, and the table's side, only by its tensors.
+_USUAL_SIDE = 10240
 _IS_CLAMPED, _IS_STANDARDIZED = "q7x2.vision.clamped", "q7x2.vision.standardized"
+_PROCESSOR = {"do_normalize": False, "image_mean": 0, "image_std": 1, "resample": table.BICUBIC}
 _DEFAULTS = {
     "hidden_size": 768,
     "intermediate_size": 3072,
@@ -31,8 +32,8 @@ _DEFAULTS = {
 }
 
 
-def _keys(configs: Configs) -> dict[str, Any]:
-    vision, text = configs.vision, configs.text
+def _keys(vision: table.TowerConfig) -> dict[str, Any]:
+    processor, text = vision.processor.over(_PROCESSOR), vision.text_model
     heads = vision.count("num_attention_heads")
     is_plain = vision.count("num_key_value_heads") == heads
     if not is_plain or heads * vision.count("head_dim") != vision.count("hidden_size"):
@@ -40,19 +41,16 @@ def _keys(configs: Configs) -> dict[str, Any]:
             f"{vision.origin} has heads that share keys or that do not add up to its width."
         )
     return table.shared_keys(
-        configs,
-        depth="num_hidden_layers",
-        heads="num_attention_heads",
-        activation="hidden_activation",
+        vision, processor, "num_hidden_layers", "num_attention_heads", "hidden_activation"
     ) | {
         "image_size": 224,  # llama.cpp needs the key, but does not use it for this tower
         "attention.layer_norm_epsilon": vision.number("rms_norm_eps"),
         "projector.scale_factor": vision.count("pooling_kernel_size"),
-        _TOKENS: configs.processor.count("max_soft_tokens", _USUAL_TOKENS),
+        _TOKENS: processor.count("max_soft_tokens", _USUAL_TOKENS),
         _BASE: vision.section("rope_parameters").number("rope_theta", _USUAL_BASE),
         _IS_GROUP: text.text("use_bidirectional_attention", "") == "vision",
         _PADDING: text.count("pad_token_id", 0, least=0),
-        _TABLE_SIDE: vision.count("position_embedding_size"),
+        table.TABLE_SIDE: vision.count("position_embedding_size"),
         _IS_CLAMPED: vision.flag("use_clipped_linears", False),
         _IS_STANDARDIZED: vision.flag("standardize", False),
     }
@@ -70,13 +68,11 @@ def _preparation(gguf: Settings) -> Preparation:
     return replace(given, mean=mean, deviation=halves)
 
 
-def _spec(gguf: Settings, shapes: Shapes) -> TowerSpec:
+def _spec(gguf: Settings, has: Has) -> TowerSpec:
     dim = table.head_dim(gguf, multiple=4)
     axes = (COLUMN,) * (dim // 4) + (ROW,) * (dim // 4)
     rope = Rope(dim, gguf.number(_BASE, _USUAL_BASE), axes=axes, restarts=True, parts=2)
     mixer = table.attention(gguf, rope=rope, scale=1.0, qk_norm=True, value_norm=True)
-    stored_table = shapes.get("v.position_embd.weight", ())
-    side = stored_table[1] if len(stored_table) == 3 else _USUAL_SIDE
     return TowerSpec(
         **table.shared_fields(gguf),
         projector="gemma4v",
@@ -89,14 +85,14 @@ def _spec(gguf: Settings, shapes: Shapes) -> TowerSpec:
             stand_in=gguf.count(_PADDING, 0, least=0),
         ),
         table="axes",
-        table_side=gguf.count(_TABLE_SIDE, side),
+        table_side=gguf.count(table.TABLE_SIDE, _USUAL_SIDE),
         layer=table.layer(gguf, mixer, gated=True, post_norms=True),
         merge=gguf.count("projector.scale_factor", 3),
         pooled=True,
-        standardized=gguf.flag(_IS_STANDARDIZED, "v.std_scale" in shapes),
+        standardized=gguf.flag(_IS_STANDARDIZED, has("v.std_scale")),
         projections=("mm.input_projection",),
         biased=False,
-        clamped=gguf.flag(_IS_CLAMPED, "v.blk.0.attn_q.input_max" in shapes),
+        clamped=gguf.flag(_IS_CLAMPED, has("v.blk.0.attn_q.input_max")),
     )
 
 
@@ -110,29 +106,36 @@ _MATRICES = {
     "ffn_down": "mlp.down_proj",
 }
 
-GEMMA4 = TowerFamily(
+_NORMS = {
+    "ln1": "input_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ln2": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+}
+_TOWER, _LAYER = "model.vision_tower.", "model.vision_tower.encoder.layers.{i}."
+GEMMA4 = Family(
+    architecture="clip",
     projector="gemma4v",
     model_types={"gemma4": _DEFAULTS},
-    processor={"do_normalize": False, "image_mean": 0, "image_std": 1, "resample": table.BICUBIC},
-    keys=_keys,
+    derived_keys=_keys,
     spec=_spec,
-    modules={
-        "v.patch_embd": "vision_tower.patch_embedder.input_proj",
-        "v.position_embd.weight": "vision_tower.patch_embedder.position_embedding_table",
-        "v.std_bias": "vision_tower.std_bias",
-        "v.std_scale": "vision_tower.std_scale",
-        "mm.input_projection": "embed_vision.embedding_projection",
-    },
-    layer="vision_tower.encoder.layers.{i}",
-    layer_modules={
-        **_MATRICES,  # which hold their limits, and a further module with the weight
-        **{f"{name}.weight": f"{module}.linear.weight" for name, module in _MATRICES.items()},
-        "ln1": "input_layernorm",
-        "attn_q_norm": "self_attn.q_norm",
-        "attn_k_norm": "self_attn.k_norm",
-        "attn_post_norm": "post_attention_layernorm",
-        "ln2": "pre_feedforward_layernorm",
-        "ffn_post_norm": "post_feedforward_layernorm",
-    },
-    kernel=Kernel(("width", "row", "column", "channel"), is_flat=True),
+    rules=(
+        *table.kernel_rules(
+            _TOWER + "patch_embedder.input_proj", "width row column channel", is_flat=True
+        ),
+        Rule("v.position_embd.weight", _TOWER + "patch_embedder.position_embedding_table"),
+        *(Rule(f"v.{name}", _TOWER + name) for name in ("std_bias", "std_scale")),
+        Rule("mm.input_projection.*", "model.embed_vision.embedding_projection.*"),
+        *table.module_rules(table.LAYER, _LAYER, _NORMS),
+        *table.module_rules(
+            table.LAYER, _LAYER, {k: f"{own}.linear" for k, own in _MATRICES.items()}
+        ),
+        *(
+            Rule(f"{table.LAYER}{name}.{limit}", f"{_LAYER}{own}.{limit}", values=table.FINITE)
+            for name, own in _MATRICES.items()
+            for limit in LIMITS
+        ),
+    ),
 )

@@ -1,12 +1,8 @@
-"""Reading an image, with Pillow, as transformers reads it.
-
-From an image to the patches that a tower takes in.
-"""
+"""Reading an image, and cutting it into the patches that a tower takes."""
 
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
@@ -91,11 +87,8 @@ def _decoded(opened: Callable[[], Image], name: str) -> Image:
     from PIL import Image, ImageOps
 
     try:
-        with warnings.catch_warnings():
-            # Pillow warns from half of the size that it refuses, which a phone's photo may reach.
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = ImageOps.exif_transpose(opened())
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image = ImageOps.exif_transpose(opened())
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     except Image.DecompressionBombError:
         raise SourceError(
             f"{name} has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which is too many "

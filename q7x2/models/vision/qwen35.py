@@ -5,15 +5,16 @@ from typing import Any
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import Settings
+from q7x2.models.mapping.family import Family, Has
 from q7x2.models.spec import Rope
 from q7x2.models.vision import table
 from q7x2.models.vision.sizing import Layout, PixelRange
 from q7x2.models.vision.spec import COLUMN, ROW, Markup, TowerSpec
-from q7x2.models.vision.table import Configs, Kernel, Shapes, TowerFamily
 
 _FRAMES = 2  # an mmproj has no place for any other number
 _LEAST_PIXELS, _MOST_PIXELS = 256**2, 4096**2  # as published
 _BASE, _USUAL_BASE = "q7x2.vision.rope.freq_base", 10000.0
+_PROCESSOR = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5, "resample": table.BICUBIC}
 _DEFAULTS = {
     "depth": 27,
     "hidden_size": 1152,
@@ -26,14 +27,14 @@ _DEFAULTS = {
 }
 
 
-def _keys(configs: Configs) -> dict[str, Any]:
-    vision, processor, size = configs.vision, configs.processor, configs.processor.section("size")
+def _keys(vision: table.TowerConfig) -> dict[str, Any]:
+    processor, size = vision.processor.over(_PROCESSOR), vision.processor.section("size")
     if (frames := vision.count("temporal_patch_size")) != _FRAMES:
         raise UnsupportedError(f"{vision.origin} has patches of {frames} frames, not {_FRAMES}.")
     side = math.isqrt(vision.count("num_position_embeddings"))
     least = size.count("shortest_edge", _LEAST_PIXELS)  # despite their names, these count pixels
     most = size.count("longest_edge", _MOST_PIXELS)
-    return table.shared_keys(configs, depth="depth", heads="num_heads", activation="hidden_act") | {
+    return table.shared_keys(vision, processor, "depth", "num_heads", "hidden_act") | {
         "image_size": side * vision.count("patch_size"),
         "attention.layer_norm_epsilon": 1e-6,
         "spatial_merge_size": vision.count("spatial_merge_size"),
@@ -47,8 +48,8 @@ def _expand(layout: Layout, view: str) -> str:
     return f"<|vision_start|>{view}<|vision_end|>"
 
 
-def _spec(gguf: Settings, shapes: Shapes) -> TowerSpec:
-    if any(name.startswith("v.deepstack.") for name in shapes):
+def _spec(gguf: Settings, has: Has) -> TowerSpec:
+    if has("v.deepstack.*"):
         raise UnsupportedError(
             f"{gguf.origin} is Qwen3-VL's tower, which also feeds the decoder's later layers. "
             "q7x2 runs Qwen3.5's, which does not."
@@ -78,32 +79,29 @@ def _spec(gguf: Settings, shapes: Shapes) -> TowerSpec:
     )
 
 
-QWEN35 = TowerFamily(
+_MODULES = {
+    "v.position_embd": "pos_embed",
+    "v.post_ln": "merger.norm",
+    "mm.0": "merger.linear_fc1",
+    "mm.2": "merger.linear_fc2",
+}
+_LAYER_MODULES = {
+    "ln1": "norm1",
+    "attn_qkv": "attn.qkv",
+    "attn_out": "attn.proj",
+    "ln2": "norm2",
+    "ffn_up": "mlp.linear_fc1",
+    "ffn_down": "mlp.linear_fc2",
+}
+QWEN35 = Family(
+    architecture="clip",
     projector="qwen3vl_merger",
     model_types={"qwen3_5": _DEFAULTS, "qwen3_5_moe": _DEFAULTS},
-    processor={
-        "do_normalize": True,
-        "image_mean": 0.5,
-        "image_std": 0.5,
-        "resample": table.BICUBIC,
-    },
-    keys=_keys,
+    derived_keys=_keys,
     spec=_spec,
-    modules={
-        "v.patch_embd": "visual.patch_embed.proj",
-        "v.position_embd": "visual.pos_embed",
-        "v.post_ln": "visual.merger.norm",
-        "mm.0": "visual.merger.linear_fc1",
-        "mm.2": "visual.merger.linear_fc2",
-    },
-    layer="visual.blocks.{i}",
-    layer_modules={
-        "ln1": "norm1",
-        "attn_qkv": "attn.qkv",
-        "attn_out": "attn.proj",
-        "ln2": "norm2",
-        "ffn_up": "mlp.linear_fc1",
-        "ffn_down": "mlp.linear_fc2",
-    },
-    kernel=Kernel(("width", "channel", "frame", "row", "column")),
+    rules=(
+        *table.kernel_rules("model.visual.patch_embed.proj", "width channel frame row column"),
+        *table.module_rules("", "model.visual.", _MODULES),
+        *table.module_rules(table.LAYER, "model.visual.blocks.{i}.", _LAYER_MODULES),
+    ),
 )

@@ -4,14 +4,15 @@ from typing import Any
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import Settings
+from q7x2.models.mapping.family import Family, Has, Rule
 from q7x2.models.vision import table
 from q7x2.models.vision.sizing import Layout, Tiles
 from q7x2.models.vision.spec import Markup, TowerSpec
-from q7x2.models.vision.table import Configs, Kernel, Shapes, TowerFamily
 
 _IS_SPLIT = "q7x2.vision.split"
 _USUAL_TILES = 4  # along an image's longer edge
 _EDGE = "<fake_token_around_image>"
+_PROCESSOR = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5, "resample": table.LANCZOS}
 _DEFAULTS = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
@@ -23,18 +24,18 @@ _DEFAULTS = {
 }
 
 
-def _keys(configs: Configs) -> dict[str, Any]:
-    processor, tile = configs.processor, configs.vision.count("image_size")
+def _keys(vision: table.TowerConfig) -> dict[str, Any]:
+    processor, tile = vision.processor.over(_PROCESSOR), vision.count("image_size")
     if (cut := processor.section("max_image_size").count("longest_edge", tile)) != tile:
         raise UnsupportedError(
             f"{processor.origin} cuts tiles of {cut} pixels, but the tower was made for {tile}."
         )
     return table.shared_keys(
-        configs, depth="num_hidden_layers", heads="num_attention_heads", activation="hidden_act"
+        vision, processor, "num_hidden_layers", "num_attention_heads", "hidden_act"
     ) | {
         "image_size": tile,
-        "attention.layer_norm_epsilon": configs.vision.number("layer_norm_eps"),
-        "projector.scale_factor": configs.whole.count("scale_factor", 2),
+        "attention.layer_norm_epsilon": vision.number("layer_norm_eps"),
+        "projector.scale_factor": vision.whole.count("scale_factor", 2),
         "preproc_image_size": processor.section("size").count("longest_edge", _USUAL_TILES * tile),
         _IS_SPLIT: processor.flag("do_image_splitting", True),
     }
@@ -47,7 +48,7 @@ def _expand(layout: Layout, view: str) -> str:
     return "\n".join(filter(None, ["".join(lines), f"{_EDGE}<global-img>{view}{_EDGE}"]))
 
 
-def _spec(gguf: Settings, shapes: Shapes) -> TowerSpec:
+def _spec(gguf: Settings, has: Has) -> TowerSpec:
     tile, patch = gguf.count("image_size"), gguf.count("patch_size")
     merge = gguf.count("projector.scale_factor")
     if tile < patch or tile // patch % merge:
@@ -68,33 +69,25 @@ def _spec(gguf: Settings, shapes: Shapes) -> TowerSpec:
     )
 
 
-SMOLVLM = TowerFamily(
+_TOWER = "model.vision_model."
+_LAYER_MODULES = {
+    "ln1": "layer_norm1",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")},
+    "ln2": "layer_norm2",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+SMOLVLM = Family(
+    architecture="clip",
     projector="idefics3",
     model_types={"idefics3": _DEFAULTS, "smolvlm": _DEFAULTS},
-    processor={
-        "do_normalize": True,
-        "image_mean": 0.5,
-        "image_std": 0.5,
-        "resample": table.LANCZOS,
-    },
-    keys=_keys,
+    derived_keys=_keys,
     spec=_spec,
-    modules={
-        "v.patch_embd": "vision_model.embeddings.patch_embedding",
-        "v.position_embd": "vision_model.embeddings.position_embedding",
-        "v.post_ln": "vision_model.post_layernorm",
-        "mm.model.fc": "connector.modality_projection.proj",
-    },
-    layer="vision_model.encoder.layers.{i}",
-    layer_modules={
-        "ln1": "layer_norm1",
-        "attn_q": "self_attn.q_proj",
-        "attn_k": "self_attn.k_proj",
-        "attn_v": "self_attn.v_proj",
-        "attn_out": "self_attn.out_proj",
-        "ln2": "layer_norm2",
-        "ffn_up": "mlp.fc1",
-        "ffn_down": "mlp.fc2",
-    },
-    kernel=Kernel(("width", "channel", "row", "column")),
+    rules=(
+        *table.kernel_rules(_TOWER + "embeddings.patch_embedding", "width channel row column"),
+        Rule("v.position_embd.*", _TOWER + "embeddings.position_embedding.*"),
+        Rule("v.post_ln.*", _TOWER + "post_layernorm.*"),
+        Rule("mm.model.fc.*", "model.connector.modality_projection.proj.*"),
+        *table.module_rules(table.LAYER, _TOWER + "encoder.layers.{i}.", _LAYER_MODULES),
+    ),
 )

@@ -1,13 +1,11 @@
-"""What a vision tower computes, as a plain hashable value. Importing this needs no JAX.
+"""What a vision tower computes, and the tensors that it calls for. Importing this needs no JAX."""
 
-The tensors that a tower's spec calls for, and their names in llama.cpp's mmproj files.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from q7x2.io.names import in_layer, split_layer
+from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer
 from q7x2.models.spec import LayerSpec
 from q7x2.models.vision.sizing import Layout, Sizing
@@ -96,6 +94,10 @@ class TowerSpec:
     rebalancing: str = ""
 
     @property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return (self.layer,) * self.layer_count
+
+    @property
     def width(self) -> int:
         """The width of the residual stream."""
         return self.layer.width
@@ -125,6 +127,13 @@ def stored_name(name: str) -> str:
         return name
     part, _, suffix = own_name.partition(".")
     return "v." + in_layer(layer, f"{_RESPELLED.get(part, part)}.{suffix}")
+
+
+def in_blocks_names(spec: TowerSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An mmproj's tensors, with those of the layers named as a decoder's are."""
+    own = [in_layer(n, name) for n in range(spec.layer_count) for name in tensors_in_layer(spec)]
+    renamed = dict(zip(map(stored_name, own), own, strict=True))
+    return {renamed.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def frame_names(spec: TowerSpec) -> list[str]:

@@ -1,78 +1,74 @@
-"""`TowerFamily`: the table that describes one kind of tower, and the parts that tables share."""
+"""The parts that the towers' tables share. Each table is a `Family`."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import Settings
+from q7x2.io.tensor import Tensor
+from q7x2.models.mapping.family import Rule, ValueMap
 from q7x2.models.spec import Attention, Dense, LayerSpec
 from q7x2.models.vision.sizing import Sizing
-from q7x2.models.vision.spec import CHANNELS, Preparation, TowerSpec
+from q7x2.models.vision.spec import CHANNELS, PATCHES, Preparation, TowerSpec
 
-PREFIX = "clip.vision."  # of an mmproj's keys
 LANCZOS, BICUBIC = 1, 3  # Pillow's numbers for these filters
 _LAST_FILTER = 5
+_LARGEST = np.finfo(np.float32).max
+FINITE = ValueMap(lambda limit: limit.clip(-_LARGEST, _LARGEST), lambda limit: limit)
 _MAX_LAYERS = 1024
 _RESAMPLE = "q7x2.vision.resample"
+LAYER = "v.blk.{i}."
+TABLE_SIDE = "q7x2.vision.position_count"
 _TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
-
-Shapes = Mapping[str, tuple[int, ...]]  # of the tensors that a source has, by their mmproj names
-
-
-class Configs(NamedTuple):
-    """A folder's settings: all of config.json, two of its sections, and the image processor's."""
-
-    whole: Settings
-    vision: Settings
-    text: Settings
-    processor: Settings
-
-
-class Kernel(NamedTuple):
-    """How a folder stores the weights that embed a patch."""
-
-    axes: tuple[str, ...]  # in order, from "width", "frame", "channel", "row" and "column"
-    is_flat: bool = False  # all axes but the first are stored as one
 
 
 @dataclass(frozen=True, kw_only=True)
-class TowerFamily:
-    """One of llama.cpp's kinds of tower, and the Hugging Face models that convert to it.
+class TowerConfig(Settings):
+    """A folder's `vision_config`, with all of config.json, its text's, and the processor's."""
 
-    As for a decoder, a folder's settings are first translated to GGUF keys, and the spec is built
-    from those. So a folder and the mmproj converted from it give the same tower.
+    whole: Settings
+    text_model: Settings
+    processor: Settings
 
-    Attributes:
-        projector: The value of `clip.projector_type`.
-        model_types: Each `model_type` of config.json, with transformers' defaults for its
-            `vision_config`.
-        processor: The published model's settings for images, for those that a folder omits.
-        keys: Computes the mmproj's keys, without their prefix.
-        spec: Builds the tower's spec from those keys.
-        modules: A folder's name for each module outside the layers, by its name in an mmproj. A
-            tensor that is no module's weight or bias is listed whole.
-        layer: A folder's name for a layer, with `{i}` for its number.
-        layer_modules: As `modules`, within a layer.
-        kernel: The layout of the patches' weights in a folder.
+
+def module_rules(gguf: str, source: str, modules: Mapping[str, str]) -> list[Rule]:
+    """Rules for the weights and biases of modules whose names follow these two prefixes."""
+    return [Rule(f"{gguf}{name}.*", f"{source}{own}.*") for name, own in modules.items()]
+
+
+def kernel_rules(source: str, axes: str, *, is_flat: bool = False) -> list[Rule]:
+    """Rules for the weights that embed a patch: `[width, channel, row, column]` for each frame.
+
+    `axes` names the source's, in order. If it `is_flat`, all but the first are stored as one.
     """
+    stored = axes.split()
 
-    projector: str
-    model_types: Mapping[str, Mapping[str, Any]]
-    processor: Mapping[str, Any]
-    keys: Callable[[Configs], dict[str, Any]]
-    spec: Callable[[Settings, Shapes], TowerSpec]
-    modules: Mapping[str, str]
-    layer: str
-    layer_modules: Mapping[str, str]
-    kernel: Kernel
+    def frame(number: int, kernel: Tensor, spec: TowerSpec) -> Tensor:
+        sizes = {"frame": spec.frames, "width": spec.width, "channel": CHANNELS}
+        sizes |= dict.fromkeys(("row", "column"), spec.patch_size)
+        shape, by_frame = tuple(sizes[axis] for axis in stored), tuple(sizes.values())
+        kernel = kernel.reshaped((shape[0], math.prod(shape[1:])) if is_flat else shape)
+        order = [stored.index(axis) for axis in sizes if axis in stored]
+
+        def read() -> np.ndarray:
+            return kernel.floats().reshape(shape).transpose(order).reshape(by_frame)[number]
+
+        return Tensor("F32", by_frame[1:], read, kernel.sources)
+
+    names = f"{PATCHES}.weight", f"{PATCHES}.weight.1"
+    frames = [Rule(x, f"{source}.weight", kernel=partial(frame, n)) for n, x in enumerate(names)]
+    return [*frames, Rule(f"{PATCHES}.bias", f"{source}.bias")]
 
 
-def shared_keys(configs: Configs, *, depth: str, heads: str, activation: str) -> dict[str, Any]:
-    """The keys that every tower has. The keywords give this family's spellings in its config."""
-    vision, processor = configs.vision, configs.processor
+def shared_keys(
+    vision: TowerConfig, processor: Settings, depth: str, heads: str, activation: str
+) -> dict[str, Any]:
+    """The keys that every tower has. The strings are this family's spellings in its config."""
     if (function := vision.text(activation, _TANH_GELU[0])) not in _TANH_GELU:
         raise UnsupportedError(
             f"{vision.origin} asks for the activation {function!r:.60}; this tower runs with "
@@ -88,7 +84,7 @@ def shared_keys(configs: Configs, *, depth: str, heads: str, activation: str) ->
         )
     is_normalized = processor.flag("do_normalize")
     return {
-        "projection_dim": configs.text.count("hidden_size"),
+        "projection_dim": vision.text_model.count("hidden_size"),
         "patch_size": vision.count("patch_size"),
         "embedding_length": vision.count("hidden_size"),
         "feed_forward_length": vision.count("intermediate_size"),

@@ -1,37 +1,26 @@
-"""The loaded tower, and the functions through which other packages look inside it.
-
-From a source to a vision tower.
-
-A tower's forward pass: embed the patches, run the shared `block` for each layer, and project.
-"""
+"""A loaded tower, and its forward pass: embed the patches, run `block` for each layer, project."""
 
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from q7x2.errors import ArgumentError
-from q7x2.io.checkpoint import open_checkpoint
-from q7x2.io.names import in_layer
-from q7x2.io.paths import StrPath
 from q7x2.io.tensor import Tensor
 from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.layers.block import block
 from q7x2.models.layers.feed_forward import ACTIVATIONS
-from q7x2.models.layers.inputs import Overrides, Positions, positions_of
+from q7x2.models.layers.inputs import Overrides, positions_of
+from q7x2.models.layers.schedule import Kind, Results, layer_taps, scan_layers
 from q7x2.models.layers.scope import Scope
-from q7x2.models.loading import activation_dtype
 from q7x2.models.taps import Request, Taps, tappable
-from q7x2.models.vision.bindings import bind_tower
 from q7x2.models.vision.images import (
     ImageSource,
     Patches,
@@ -48,14 +37,12 @@ from q7x2.models.vision.spec import (
     ROW,
     TowerSpec,
     frame_names,
-    stored_name,
-    tensors_in_layer,
     tensors_outside_layers,
 )
 from q7x2.models.weights.banks import Stack, static, tree_bytes
-from q7x2.models.weights.precision import Prepare, preparation, unchanged
-from q7x2.models.weights.sharding import checked_mesh
+from q7x2.models.weights.precision import Prepare, unchanged
 from q7x2.models.weights.stacking import build_stack
+from q7x2.quants.products.matrix import Index
 
 
 @jax.tree_util.register_dataclass
@@ -94,73 +81,19 @@ def spec_of(tower: Tower) -> TowerSpec:
     return tower._spec
 
 
-def stacks_of(tower: Tower) -> tuple[Stack, Stack]:
-    """The tensors outside the layers, and the stack of layers."""
-    return tower._outer, tower._layers
-
-
-def load_tower(
-    source: StrPath,
-    *,
-    dtype: DTypeLike | None = None,
-    precision: str = "exact",
-    mesh: Mesh | None = None,
-) -> Tower:
-    """Load a model's vision tower. Its weights stay in the source's formats, packed.
-
-    Args:
-        source: An mmproj file, or the safetensors folder or Hub id of the whole model.
-        dtype: The activations' type, as for `load`.
-        precision: `"exact"` or `"fast"`, as for `load`.
-        mesh: Devices to spread the weights over, as for `load`.
-
-    Returns:
-        The tower, for `image_prompt` and `embed_image`.
-
-    Example:
-        ```python
-        tower = q7x2.load_tower("HuggingFaceTB/SmolVLM-256M-Instruct")
-        tower = q7x2.load_tower("mmproj-model-Q8_0.gguf")
-        ```
-    """
-    activations, mesh = activation_dtype(dtype), checked_mesh(mesh)
-    prepare = preparation(precision, mesh)
-    with open_checkpoint(source) as checkpoint:
-        bindings = bind_tower(checkpoint)
-        bindings.check_complete()
-        spec, tensors = bindings.spec, bindings.tensors
-        layers = layer_stack(spec, tensors, range(spec.layer_count), prepare, mesh)
-        return Tower(outer_stack(spec, tensors, prepare, mesh), layers, spec, activations)
-
-
-def outer_stack(
+def tower_outer(
     spec: TowerSpec,
     tensors: Mapping[str, Tensor],
     prepare: Prepare = unchanged,
     mesh: Mesh | None = None,
 ) -> Stack:
-    """Read the tensors outside the layers. `tensors` are named as in an mmproj."""
+    """Read the tensors outside the layers."""
     expected = tensors_outside_layers(spec)
     # An image is the same in every frame, so the frames' kernels act as their sum.
     kernel = np.sum([tensors[name].floats() for name in frame_names(spec)], axis=0)
     matrix = Tensor.held(kernel.reshape(spec.width, -1), PATCHES)
     own = {name: tensors[name] for name in expected} | {f"{PATCHES}.weight": matrix}
     return build_stack([own], expected, mesh=mesh, prepare=prepare)
-
-
-def layer_stack(
-    spec: TowerSpec,
-    tensors: Mapping[str, Tensor],
-    numbers: Iterable[int],
-    prepare: Prepare = unchanged,
-    mesh: Mesh | None = None,
-) -> Stack:
-    """Read the layers that have these numbers."""
-    expected, numbers = tensors_in_layer(spec), tuple(numbers)
-    members = [
-        {name: tensors[stored_name(in_layer(n, name))] for name in expected} for n in numbers
-    ]
-    return build_stack(members, expected, numbers, mesh=mesh, prepare=prepare)
 
 
 def _tapped_embed_image(
@@ -206,28 +139,22 @@ def embed_image(tower: Tower, image: ImageSource, *, max_tokens: int | None = No
 @on_auto_axes
 def run_tower(tower: Tower, patches: Patches, request: Request) -> tuple[Array, Taps]:
     """Float32 `[views, tokens with padding, output_width]`, and the requested taps."""
-    spec, (outer, layers) = spec_of(tower), stacks_of(tower)
+    spec, outer, layers = tower._spec, tower._outer, tower._layers
     x, taps = embed_patches(spec, outer, patches, request, tower.dtype)
-    positions = patch_positions(spec, patches)
+    length, counts, places = patches.mask.shape[1], patches.mask.sum(1), patches.places
+    positions = positions_of([spec.layer], {}, length, counts, None, Overrides(positions=places))
 
-    def run_layer(x: Array, index: Array) -> tuple[Array, Taps]:
-        x, _, layer_taps = block(spec.layer, layers, index, x, positions, request)
-        return x, layer_taps
+    def body(kind: Kind, index: Index, x: Array, earlier: Results) -> tuple[Array, Taps]:
+        x, _, own_taps = block(spec.layer, layers, index, x, positions, request)
+        return x, own_taps
 
-    x, stacked_taps = lax.scan(run_layer, x, jnp.arange(spec.layer_count))
-    for layer, (name, stacked) in itertools.product(range(spec.layer_count), stacked_taps.items()):
-        if request.wants(full_name := in_layer(layer, name)):
-            taps[full_name] = jax.tree.map(itemgetter(layer), stacked)
+    x, stacked = scan_layers([Kind(0)] * spec.layer_count, body, x)
+    taps |= layer_taps(request, [(0, layer) for layer in range(spec.layer_count)], stacked)
 
     embeddings, last_taps = project_patches(spec, outer, x, patches.mask, request)
     taps = OrderedDict(taps | last_taps)
     request.check_found(list(taps))
     return constrained((embeddings, taps), layers.mesh)
-
-
-def patch_positions(spec: TowerSpec, patches: Patches) -> Positions:
-    length, counts = patches.mask.shape[1], patches.mask.sum(1)
-    return positions_of([spec.layer], {}, length, counts, None, Overrides(positions=patches.places))
 
 
 def embed_patches(

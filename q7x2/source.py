@@ -1,0 +1,222 @@
+"""A source, opened once. Every command starts here. Importing this needs no JAX."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from q7x2 import tokenizer
+from q7x2.errors import Notes, SourceError, warn
+from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.gguf.rebalanced import mark_of
+from q7x2.io.locating import is_gguf, locate, open_container, open_headers
+from q7x2.io.names import EMBEDDING, HEAD
+from q7x2.io.paths import StrPath
+from q7x2.io.spellings import ollama
+from q7x2.io.stored import Container
+from q7x2.io.tensor import Tensor
+from q7x2.lora.adapter import Adapter, check_adapter_mark, for_another_model, with_adapter
+from q7x2.lora.gguf_file import read_gguf_adapter
+from q7x2.lora.peft import open_adapter, read_peft
+from q7x2.lora.peft_mapping import peft_adapter
+from q7x2.models.mapping.bindings import Bindings, bind
+from q7x2.models.spec import ModelSpec
+from q7x2.models.vision.bindings import bind_tower
+from q7x2.models.vision.spec import TowerSpec
+from q7x2.tokenizer import Tokenizer
+
+# The files beside the weights that settings, a tokenizer or a card are read from.
+_SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*")
+_SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", "vocab.txt", "README.md")
+
+
+@dataclass(eq=False)
+class Source:
+    """A model's files and any adapter's, and all that follows from them, each worked out once.
+
+    Only headers are read, so weights may still be on the Hub until `fetched` is asked for.
+
+    Attributes:
+        lora: The adapter's files.
+        locations: What the user called the model and the adapter.
+        is_quiet: Notes are kept, but not said.
+        notes: What the user should know, as far as it has been found.
+    """
+
+    container: Container
+    lora: Container | None = None
+    locations: tuple[Any, Any] = (None, None)
+    is_quiet: bool = False
+    notes: Notes = field(default_factory=list)
+
+    def note(self, *notes: str) -> None:
+        """Say those of the notes that are new."""
+        new = [note for note in notes if note not in self.notes]
+        self.notes += new
+        if not self.is_quiet:
+            warn(*new)
+
+    @property
+    def remote_bytes(self) -> int:
+        """The size of the weights that are still on the Hub."""
+        return self.container.remote_bytes + (self.lora.remote_bytes if self.lora else 0)
+
+    @property
+    def fetched(self) -> "Source":
+        """This source with its weights on this machine."""
+        return self._downloaded if self.remote_bytes else self
+
+    @cached_property
+    def _downloaded(self) -> "Source":
+        model, lora = self.locations
+        container = open_container(model)
+        return replace(self, container=container, lora=lora and open_adapter(lora, open_container))
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that may be read, and that no output may replace."""
+        return [*files_of(self.container), *(files_of(self.lora) if self.lora else ())]
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.container)
+
+    @cached_property
+    def gguf_keys(self) -> dict[str, Any]:
+        """A GGUF's keys in llama.cpp's spelling, whichever tool wrote it."""
+        return ollama.keys(self.container.metadata, self.container.tensors)
+
+    @cached_property
+    def bindings(self) -> Bindings[ModelSpec]:
+        """The model as it is stored: without the adapter, and with any faults."""
+        bindings = bind(self.checkpoint)
+        self.note(*bindings.notes)
+        return bindings
+
+    @cached_property
+    def tower(self) -> Bindings[TowerSpec]:
+        """The vision tower, likewise."""
+        bindings = bind_tower(self.checkpoint)
+        self.note(*bindings.notes)
+        return bindings
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """Raises unless it is for this model. A GGUF adapter suits any architecture."""
+        if self.lora is None:
+            return None
+        check_adapter_mark(mark_of(self.lora.metadata), mark_of(self.container.metadata))
+        if self.lora.kind == "gguf":
+            adapter = read_gguf_adapter(self.lora)
+            keys = self.bindings.metadata if self.container.folder else self.gguf_keys
+            if adapter.architecture != (own := keys.get("general.architecture")):
+                evidence = f"it is a {adapter.architecture:.60}, not a {own}"
+                raise for_another_model(adapter.origin, evidence)
+        else:
+            base, is_remote = self.bindings.complete(), bool(self.container.remote_bytes)
+            adapter = peft_adapter(read_peft(self.lora), base, is_remote)
+            self._check_resizing(adapter, base.tensors)
+        self.note(*adapter.notes)
+        return adapter
+
+    def _check_resizing(self, adapter: Adapter, base: Mapping[str, Tensor]) -> None:
+        tensors = {**base, **adapter.whole}
+        if (rows := tensors[EMBEDDING].shape[0]) == base[EMBEDDING].shape[0]:
+            return
+        resized = f"{adapter.origin} resizes the embedding to {rows} tokens"
+        if self.adapters_tokenizer is None:
+            raise SourceError(f"{resized}, but has no tokenizer. Save its tokenizer there too.")
+        if HEAD in tensors and tensors[HEAD].shape[0] != rows:
+            raise SourceError(f"{resized}, but has no head of that size. Save lm_head in it too.")
+
+    @cached_property
+    def model(self) -> tuple[ModelSpec, Mapping[str, Tensor]]:
+        """The spec, and the unread tensors by GGUF name, with any adapter merged in."""
+        base = self.bindings.complete()
+        return with_adapter(base.spec, base.tensors, self.adapter)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.model[0]
+
+    @property
+    def adapters_tokenizer(self) -> Path | None:
+        """The adapter's folder, if the tokenizer that it was trained with is saved there."""
+        folder = self.lora.folder if self.lora else None
+        return folder if folder and tokenizer.vocabulary_file(folder) else None
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end a reply, for the model or for its adapter, in ascending order."""
+        ids = (
+            set() if self.container.folder else set(tokenizer.stop_tokens_from_gguf(self.gguf_keys))
+        )
+        for folder in filter(None, (self.container.folder, self.adapters_tokenizer)):
+            ids.update(tokenizer.stop_tokens_from_folder(folder))
+        return tuple(sorted(ids))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The adapter's if it has one, unless that only lacks the model's chat template."""
+        notes = Notes()
+
+        def read(folder: Path | None) -> Tokenizer:
+            if folder is None:
+                return tokenizer.from_gguf(self.gguf_keys, notes)
+            return tokenizer.from_folder(folder, notes)
+
+        found = read(self.adapters_tokenizer or self.container.folder)
+        if self.adapters_tokenizer and found.chat_template is None:
+            base = read(self.container.folder)
+            found = base if base.chat_template and base.vocab_size >= found.vocab_size else found
+        self.note(*notes)
+        return found
+
+
+def open_source(
+    location: StrPath | Source, lora: StrPath | None = None, *, quiet: bool = False
+) -> Source:
+    """Open the headers of a model and of any adapter. A source that is open is returned."""
+    if isinstance(location, Source):
+        return location
+    container = open_headers(location)
+    adapter = None if lora is None else open_adapter(lora, open_headers)
+    return Source(container, adapter, (location, lora), quiet)
+
+
+def files_of(container: Container) -> list[Path]:
+    """The weights, and the settings, tokenizer and model card beside them."""
+    folder = container.folder
+    beside = [path for place in _SIDE_PLACES for path in folder.glob(place)] if folder else []
+    return [*container.files, *sorted(path for path in beside if path.name.endswith(_SIDE_FILES))]
+
+
+def load_tokenizer(source: StrPath) -> Tokenizer:
+    """Load a model's tokenizer and chat template.
+
+    Args:
+        source: A GGUF file, a safetensors file or folder, or a Hub id. The weights of a
+            safetensors model are neither needed nor downloaded.
+
+    Returns:
+        The tokenizer, which behaves alike whichever kind of source it came from.
+
+    Example:
+        ```python
+        tokenizer = q7x2.load_tokenizer("model.gguf")
+        ids = tokenizer.encode("Hello")
+        ```
+    """
+    path, notes = locate(source, weights=False), Notes()
+    if is_gguf(path):
+        return open_source(path).tokenizer
+    found = tokenizer.from_folder(path if path.is_dir() else path.parent, notes)
+    warn(*notes)
+    return found
+
+
+def only_describes(path: Path) -> bool:
+    """Whether one of a source's files is a card, a template or sampling defaults."""
+    descriptions = ("README.md", "chat_template.json", "generation_config.json")
+    return path.suffix == ".jinja" or path.name in descriptions
