@@ -57,9 +57,9 @@ from .models.vision.tower import embed_image as embed_image
 from .models.vision.tower import load_tower as load_tower
 from .quants.array import QuantizedArray as QuantizedArray
 from .quants.array import dequantize as dequantize
-from .quants.products import embed as embed
-from .quants.products import expert_linear as expert_linear
-from .quants.products import linear as linear
+from .quants.array import embed as embed
+from .quants.array import expert_linear as expert_linear
+from .quants.array import linear as linear
 from .quants.quantizers import quantize as quantize
 from .reports.describe import describe as describe
 from .reports.dump_comparison import Comparison as Comparison

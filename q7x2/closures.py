@@ -29,7 +29,7 @@ class _Program:
     jaxpr: Jaxpr = field(compare=False)  # takes the closure's values, the array, and the extras
     extras: tuple[str, ...]
     is_explicit: bool  # it was traced under a mesh with explicit axes
-    steps: Hashable  # equal for jaxprs that compute the same
+    structure: Hashable  # equal for jaxprs that compute the same
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +70,7 @@ def traced(
 
     closed = jax.make_jaxpr(call)(array, *(extras[name] for name in wanted))
     jaxpr, values = _with_values_as_inputs(closed.jaxpr, closed.consts)
-    return Closure(values, _Program(jaxpr, wanted, explicit_mesh() is not None, _steps(jaxpr)))
+    return Closure(values, _Program(jaxpr, wanted, explicit_mesh() is not None, _structure(jaxpr)))
 
 
 def _parameters(
@@ -130,7 +130,7 @@ def _with_values_as_inputs(jaxpr: Jaxpr, constants: Any) -> tuple[Jaxpr, tuple[A
     return opened, tuple(values.values())
 
 
-def _steps(jaxpr: Jaxpr) -> Hashable:
+def _structure(jaxpr: Jaxpr) -> Hashable:
     """All that a jaxpr without constants does. Nested jaxprs and callbacks count by identity."""
     made = (variable for each in jaxpr.eqns for variable in each.outvars)
     numbers: dict[Any, int] = {each: i for i, each in enumerate((*jaxpr.invars, *made))}

@@ -8,22 +8,17 @@ it. A module that does both kinds of work takes `jax`, `jnp` and `lax` from here
 """
 
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["deferred", "jax", "jnp", "lax"]
 
 
-class _DeferredModule:
-    def __init__(self, name: str) -> None:
-        self._module_name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(self._module_name), attribute)
-
-
 def deferred(name: str) -> Any:
     """A stand-in for the module `name`, which is imported when an attribute is first read."""
-    return _DeferredModule(name)
+    stand_in: Any = ModuleType(name)
+    stand_in.__getattr__ = lambda attribute: getattr(importlib.import_module(name), attribute)
+    return stand_in
 
 
 if TYPE_CHECKING:

@@ -1,13 +1,17 @@
-"""Ways around XLA's habits. None of them changes a result beyond its rounding.
+"""Compiler options, and workarounds for XLA. None changes a result beyond its rounding.
 
 Each says which versions of JAX need it; "all" means 0.10 and 0.12. `tests/test_xla.py` compiles
 small programs with and without them, and fails when one stops working or stops being needed.
+
+Options apply only to a whole program, so a function that has them cannot be called inside a `jit`.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import jax
@@ -20,8 +24,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 
 T = TypeVar("T")
 
-# For the programs that generate. Only an outermost `jit` can have options.
-# All versions: left alone, XLA uses half of AVX-512's width.
+# For prefill and decode steps, in all versions. Left alone, XLA uses half of AVX-512's width.
 ENGINE_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 # On a CPU, JAX 0.10 fuses loops across an optimization barrier, and 0.12 does not.
@@ -47,11 +50,27 @@ def quantizer_options() -> dict[str, Any]:
     return _known(_QUANTIZER_OPTIONS)
 
 
-def repeatable_jit(*static_argnums: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Like `jax.jit`, for a program whose result must not depend on the number of threads.
+def quantizer_jit(function: Callable[..., T]) -> Callable[..., T]:
+    """Like `jax.jit` with a static first argument, but with `quantizer_options`."""
+    lock = threading.Lock()  # or every thread would compile the same program
 
-    Options apply only to a whole program, so the function cannot be called inside another `jit`.
-    """
+    @cache
+    def program(static: Any, tree: Any, *leaves: jax.ShapeDtypeStruct) -> Callable[..., T]:
+        lowered = jax.jit(function, static_argnums=0).lower(static, *tree.unflatten(leaves))
+        return lowered.compile(quantizer_options())
+
+    @wraps(function)
+    def call(static: Any, *arguments: Any) -> T:
+        leaves, tree = jax.tree.flatten(arguments)
+        with lock:
+            found = program(static, tree, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+        return found(*arguments)
+
+    return call
+
+
+def repeatable_jit(*static_argnums: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Like `jax.jit`, for a program whose result must not depend on the number of threads."""
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @cache  # not at import, which must not start a backend
@@ -113,7 +132,7 @@ def has_bfloat16() -> bool:
 def opaque_zero(x: Array) -> Array:
     """An int32 zero that XLA believes to depend on `x`. All versions.
 
-    XLA moves whatever does not change out of a loop, so it would decode a weight once and store
+    XLA hoists loop-invariant code, so it would decode a weight once and store
     the floats. Adding this to the weight's index keeps the decoding inside. An optimization barrier
     does not, because it is removed earlier.
     """
@@ -122,7 +141,7 @@ def opaque_zero(x: Array) -> Array:
 
 
 def stored(x: T) -> T:
-    """`x`, computed in a loop of its own and stored, if CAN_STORE."""
+    """`x`, materialized by a fusion of its own, if CAN_STORE."""
     return lax.optimization_barrier(x)
 
 
@@ -151,9 +170,9 @@ def disguised(index: Array, mask: Array) -> Array:
 
 
 def row_major(array: Array) -> Array:
-    """`array`, with its order in memory pinned. All versions, on accelerators.
+    """`array`, with its layout pinned. All versions, on accelerators.
 
-    XLA picks the order that suits an array's reader, and copies a whole stack of weights to get it.
+    XLA picks the layout that suits a consumer, and copies a whole stack of weights to get it.
     """
     return memory.with_layout_constraint(array, memory.Layout(tuple(range(array.ndim))))
 
@@ -165,3 +184,10 @@ def carrier(dtype: DTypeLike) -> np.dtype:
     """
     found = jnp.dtype(dtype)
     return np.dtype(np.uint16) if found.itemsize == 2 else found
+
+
+def padded(array: Any, *multiples: int) -> Any:
+    """A NumPy or JAX array, with zeros added so that its leading axes are multiples of these."""
+    missing = [-size % unit for size, unit in zip_longest(array.shape, multiples, fillvalue=1)]
+    widths = [(0, count) for count in missing]
+    return array.__array_namespace__().pad(array, widths) if any(missing) else array

@@ -27,12 +27,13 @@ from q7x2.quants.quantizers.feedback import (
     FEEDBACK_FORMATS,
     ROWS,
     encode_factored,
+    encode_rows,
     factor,
     grouping,
+    row_panels,
 )
 from q7x2.quants.quantizers.hessian import Factor
-from q7x2.quants.quantizers.rows import encode_rows, row_panels
-from q7x2.quants.quantizers.running import run_all
+from q7x2.quants.quantizers.tiles import run_all
 
 SHRINKAGES = (0.04, 0.1, 0.2, 0.35, 0.6, 0.9)  # those that are tried, weakest first
 # Held-out tokens resemble the calibration text more than users' text will. So of the shrinkages

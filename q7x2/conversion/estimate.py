@@ -49,7 +49,7 @@ from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.quants.formats import get_format
 from q7x2.quants.formats.table import BLOCKS, byte_count
 from q7x2.quants.quantizers.catalog import get_quantizer
-from q7x2.quants.quantizers.rows import row_panels
+from q7x2.quants.quantizers.feedback import row_panels
 
 _PYTHON_AND_JAX = 85e6
 # Compiling quantizers: any at all, the first that searches, and each further one that does.

@@ -27,9 +27,8 @@ from q7x2.models.checks import check_model
 from q7x2.models.mapping.bindings import bind
 from q7x2.models.model import Model, origin_of, with_own_head_if_adapted
 from q7x2.models.recipes import RECIPES, choose_formats, get_recipe
-from q7x2.quants.array import QuantizedArray
+from q7x2.quants.array import QuantizedArray, is_traced
 from q7x2.quants.formats.expanded import EXPANSIONS
-from q7x2.quants.products import is_traced
 
 _FILE_TYPE = "general.file_type"
 _EXPANDED = {expansion.format.name: name for name, expansion in EXPANSIONS.items()}

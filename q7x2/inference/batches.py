@@ -24,7 +24,7 @@ from q7x2.errors import ArgumentError, OutputError
 from q7x2.models.checks import check_context, check_model
 from q7x2.models.model import Model, mesh_of
 from q7x2.models.weights.sharding import data_size
-from q7x2.quants.products import checked_ids
+from q7x2.quants.array import checked_ids
 
 LEAST_MAPPED_BYTES = 1 << 20  # a smaller array is not worth a file
 

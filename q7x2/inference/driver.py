@@ -25,7 +25,7 @@ from q7x2.models.edits import EditFunctions
 from q7x2.models.forward import request_for_steps
 from q7x2.models.model import Model, is_on_cpu
 from q7x2.models.taps import checked_edit
-from q7x2.quants.products import checked_ids
+from q7x2.quants.array import checked_ids
 from q7x2.tokenizer.core import Tokenizer, decode_pieces, token_bytes
 
 # Few shapes mean few compilations: prompts go in by chunks of three sizes, and capacities double.

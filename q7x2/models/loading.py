@@ -32,7 +32,7 @@ from q7x2.models.weights.stacking import LayerTensors, Progress, build_stack
 from q7x2.quants.codec import checked_dtype
 from q7x2.quants.kernels.choice import PLATFORMS
 from q7x2.quants.kernels.verdicts import Verdict
-from q7x2.quants.products.kernels import product_verdict
+from q7x2.quants.products.dense import product_verdict
 
 
 def load(

@@ -20,9 +20,8 @@ from q7x2.models.weights.named import Tensors, matching, no_such_tensor
 from q7x2.models.weights.origin import Origin
 from q7x2.models.weights.precision import replacement
 from q7x2.models.weights.replacing import ByLayer, keeping_adapted, with_tensors
-from q7x2.quants.array import QuantizedArray, as_floats, dequantize
+from q7x2.quants.array import QuantizedArray, as_floats, dequantize, is_traced
 from q7x2.quants.fast import marked
-from q7x2.quants.products import is_traced
 
 
 @exportable

@@ -1,8 +1,11 @@
-"""A packed weight as a pytree."""
+"""`QuantizedArray`, a packed weight as a pytree, and the operations on it.
+
+No product or look-up holds a float copy of a large weight.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -10,24 +13,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.exporting import exportable
+from q7x2.meshes import leading_axes, with_auto_axes
 from q7x2.quants.codec import checked_blocks, checked_dtype
 from q7x2.quants.format import Format
 from q7x2.quants.formats import GGUF_FORMATS, foreign, get_format
-from q7x2.quants.layout import Layout, Planes, file_layout, layout_for
+from q7x2.quants.layout import (
+    FLOATS,
+    GAIN,
+    PackedWeight,
+    file_layout,
+    layout_for,
+    stored_values,
+    to_planes,
+)
+from q7x2.quants.products.dense import product
+from q7x2.quants.products.experts import expert_product
+from q7x2.quants.products.matrix import Matrix
 
-GAIN = "gain"  # an optional plane of float32 multipliers, one for each row
-FLOATS = "floats"  # the only plane of a weight that gradients reach: see `as_floats`
 PLAIN_FORMATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class QuantizedArray:
+class QuantizedArray(PackedWeight):
     """A weight `[..., N, K]` that stays packed, with blocks along K.
 
     Make one with `from_bytes` or `q7x2.quantize`. Its leaves hold the file's bits, rearranged
@@ -43,14 +57,6 @@ class QuantizedArray:
         same = q7x2.QuantizedArray.from_bytes(w.to_bytes(), w.format)
         ```
     """
-
-    _planes: Planes  # each [..., words, N]
-    _order: Array | None  # [..., K]: stored column j is the weight's column _order[j]
-    format: str = field(metadata={"static": True})
-    _columns: int = field(metadata={"static": True})
-    _has_rows: bool = field(default=True, metadata={"static": True})
-    _is_fast: bool = field(default=False, metadata={"static": True})  # products may round
-    _is_narrow: bool = field(default=False, metadata={"static": True})  # codes in 16-bit words
 
     __array_priority__ = 100  # so that NumPy leaves `x @ w.T` to this class
 
@@ -86,12 +92,6 @@ class QuantizedArray:
                 "Use q7x2.dequantize, or q7x2.quantize to a GGUF format."
             )
         return blocks
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the decoded weight."""
-        *leading, _, rows = self._any_plane.shape
-        return (*leading, *[rows] * self._has_rows, self._columns)
 
     @property
     def ndim(self) -> int:
@@ -148,28 +148,6 @@ class QuantizedArray:
         bits = 8 * self.nbytes / self.size
         return f"QuantizedArray({self.format}, shape={self.shape}, {bits:.3g} bits/weight)"
 
-    def _as_matrix(self) -> Self:
-        return replace(self, _has_rows=True)
-
-    @property
-    def _any_plane(self) -> Array:
-        return next(iter(self._planes.values()))
-
-    @property
-    def _layout(self) -> Layout:
-        layout = layout_for(get_format(self.format), self._columns, self._is_narrow)
-        for key in layout.planes.keys() & self._planes.keys():
-            if self._planes[key].dtype != layout.planes[key].dtype:
-                raise self._cast_error(self._planes[key].dtype)
-        return layout
-
-    def _cast_error(self, dtype: Any) -> ArgumentError:
-        return ArgumentError(
-            f"The leaves of a {self.format} weight are packed bits, which mean nothing as {dtype}. "
-            "For floats, use q7x2.dequantize(w) or q7x2.load(source, dense=patterns). For the "
-            "activations' type, use q7x2.load(source, dtype=...)."
-        )
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -189,12 +167,84 @@ class Transposed:
         return self.T.dtype
 
     def __rmatmul__(self, x: ArrayLike) -> Array:
-        from q7x2.quants.products import linear  # which imports this module
-
         return linear(x, self.T)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return self.T.__array__(dtype, copy).T
+
+
+def linear(x: ArrayLike, w: QuantizedArray | ArrayLike) -> Array:
+    """Compute `x @ w.T` without unpacking `w`. The result is differentiable in `x`.
+
+    Args:
+        x: Activations `[..., K]`.
+        w: A packed or dense weight `[N, K]`. Any leading axes broadcast as in `matmul`, so that
+            `[E, M, K]` and `[E, N, K]` give `[E, M, N]`.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
+
+    Example:
+        ```python
+        w = q7x2.quantize(np.ones((128, 256), np.float32), "Q4_K")
+        y = q7x2.linear(np.ones((3, 256), np.float32), w)
+        ```
+    """
+    x = _activations(x, np.shape(w))
+    if not isinstance(w, QuantizedArray):
+        dense = jnp.asarray(w).astype(x.dtype)
+        return jnp.matmul(x, dense.mT if dense.ndim > 1 else dense, precision="highest")
+    if not w._has_rows:
+        return linear(x, replace(w, _has_rows=True))[..., 0]
+    multiply = _stacked_linear if w.ndim > 2 else _linear
+    return _sharded_like(x, x.ndim - 1 if x.ndim >= w.ndim else 0, multiply, x, w)
+
+
+def expert_linear(x: ArrayLike, w: QuantizedArray, experts: ArrayLike) -> Array:
+    """Multiply by the chosen matrices of `w` `[E, N, K]` alone.
+
+    Args:
+        x: Activations `[..., K]`, or `[..., k, K]` with an input for each choice.
+        w: The experts' matrices.
+        experts: Integer choices `[..., k]`. A traced one outside `[0, E)` gives zeros.
+
+    Returns:
+        `[..., k, N]`, in the dtype of `x`.
+
+    Example:
+        ```python
+        w = q7x2.quantize(np.ones((8, 128, 256), np.float32), "Q4_K")
+        y = q7x2.expert_linear(np.ones((1, 256), np.float32), w, [[2, 5]])
+        ```
+    """
+    if not isinstance(w, QuantizedArray) or w.ndim != 3:
+        raise ArgumentError(f"Experts must be a QuantizedArray [E, N, K], not {np.shape(w)}.")
+    x, chosen = _activations(x, w.shape), checked_ids(experts, w.shape[0], "Expert")
+    if chosen.ndim == 0 or x.shape[:-1] not in (chosen.shape, chosen.shape[:-1]):
+        raise ArgumentError(f"Inputs {x.shape} do not fit the choices {chosen.shape}.")
+    return _sharded_like(x, chosen.ndim - 1, _expert_linear, x, w, chosen)
+
+
+def embed(w: QuantizedArray, ids: ArrayLike, dtype: DTypeLike = "float32") -> Array:
+    """Look up rows of a packed table, and decode only those.
+
+    Args:
+        w: The table `[N, K]`.
+        ids: Integer rows, of any shape. A traced id out of range gives NaNs.
+        dtype: The result's type.
+
+    Returns:
+        `[*ids.shape, K]`.
+
+    Example:
+        ```python
+        vectors = q7x2.embed(q7x2.quantize(np.ones((128, 256), np.float32), "Q6_K"), [3, 7])
+        ```
+    """
+    if not isinstance(w, QuantizedArray) or w.ndim != 2:
+        raise ArgumentError(f"A table must be a QuantizedArray [N, K], not {np.shape(w)}.")
+    rows = checked_ids(ids, w.shape[0], "Token id")
+    return _sharded_like(rows, rows.ndim, look_up, w, rows).astype(checked_dtype(dtype))
 
 
 def dequantize(w: QuantizedArray | ArrayLike, dtype: DTypeLike = "float32") -> Array:
@@ -225,19 +275,11 @@ def _dequantize(w: QuantizedArray, dtype: np.dtype) -> Array:
     return values.reshape(w.shape)
 
 
-def stored_values(layout: Layout, planes: Planes, columns: int) -> Array:
-    """Stored planes -> float32 `[..., K, rows]`, in stored column order."""
-    if FLOATS in planes:
-        return planes[FLOATS].astype(jnp.float32)
-    values = layout.values(layout.by_block(planes, columns))
-    return values * planes[GAIN] if GAIN in planes else values
-
-
 def pack_blocks(data: Any, format: Format) -> QuantizedArray:
     """`from_bytes` for the blocks of any format, unchecked."""
     columns = data.shape[-1] // format.block_bytes * format.block_size
     matrix = data if data.ndim > 1 else data[None]
-    planes = _to_planes(matrix, layout_for(format, columns))
+    planes = to_planes(matrix, layout_for(format, columns))
     return QuantizedArray(planes, None, format.name, columns, data.ndim > 1)
 
 
@@ -257,11 +299,6 @@ def as_floats(matrix: Array) -> QuantizedArray:
     Unlike those of `from_dense`, its products are differentiable in the weight.
     """
     return QuantizedArray({FLOATS: matrix.astype(jnp.float32).mT}, None, "F32", matrix.shape[-1])
-
-
-def holds_floats(w: QuantizedArray) -> bool:
-    """Whether `w` is from `as_floats`."""
-    return FLOATS in w._planes
 
 
 def with_gain(w: QuantizedArray, gain: ArrayLike) -> QuantizedArray:
@@ -309,16 +346,80 @@ def join_rows(parts: Sequence[QuantizedArray]) -> QuantizedArray:
     return replace(parts[0], _planes=planes)
 
 
-@partial(jax.jit, static_argnums=1)
-def _to_planes(blocks: Array, layout: Layout) -> Planes:
-    blocks = blocks.reshape(*blocks.shape[:-1], -1, layout.format.block_bytes)
-    # The barrier makes the transpose a copy, after which every shift runs on whole vectors.
-    source = {"bytes": lax.optimization_barrier(jnp.moveaxis(blocks, -3, -1))}
-    return layout.by_word(file_layout(layout.format).repack(source, layout))
-
-
 @jax.jit
 def _to_bytes(w: QuantizedArray) -> Array:
     layout = w._layout
     planes = layout.repack(layout.by_block(w._planes, w._columns), file_layout(layout.format))
     return jnp.moveaxis(planes["bytes"], -1, -3)
+
+
+@partial(jax.jit, static_argnames="index")
+def look_up(w: QuantizedArray, ids: Array, index: tuple[int, ...] = ()) -> Array:
+    """`embed` in float32 for the table `w[index]`, on unchecked ids."""
+    w, flat = w[index], ids.ravel()
+    rows = stored_values(w._layout, take_rows(w, flat)._planes, w._columns).T
+    if w._order is not None:
+        rows = rows[:, jnp.argsort(w._order)]
+    in_range = (flat >= 0) & (flat < w.shape[0])
+    return jnp.where(in_range[:, None], rows, jnp.nan).reshape(*ids.shape, w.shape[1])
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def checked_ids(ids: Any, count: int | None, noun: str) -> Array:
+    """`ids` as int32. Those that are not traced must lie in `[0, count)`, if there is a count."""
+    is_spread = isinstance(ids, Array) and not is_traced(ids) and len(ids.devices()) > 1
+    try:
+        is_remote = is_spread and not ids.is_fully_addressable  # this process cannot read it all
+        array = jnp.asarray(ids) if is_traced(ids) or is_remote else np.asarray(ids)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{noun}s must form a rectangular array of integers.") from None
+    if array.dtype.kind not in "iu" and array.size:
+        raise ArgumentError(f"{noun}s must be integers, not {array.dtype}.")
+    if count is not None and isinstance(array, np.ndarray):
+        for wrong in array[(array < 0) | (array >= count)]:
+            raise ArgumentError(f"{noun} {wrong} is out of range: valid ones are 0 to {count - 1}.")
+    if is_spread:  # it stays where it is
+        return ids.astype(np.int32)
+    return jax.device_put(array.astype(np.int32))  # `asarray` would compile for each shape
+
+
+def _activations(x: ArrayLike, weight_shape: tuple[int, ...]) -> Array:
+    x = jnp.asarray(x)
+    if x.shape[-1:] != weight_shape[-1:] or x.ndim == 0:
+        raise ArgumentError(f"Inputs {x.shape} do not fit a weight {weight_shape}: K differs.")
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+
+
+def _sharded_like(x: Array, axes: int, function: Callable[..., Array], *arguments: Any) -> Array:
+    """`function(*arguments)`. On an explicit mesh, its first `axes` are sharded like `x`."""
+    spec = leading_axes(x, axes)
+    return with_auto_axes(function, lambda mesh: NamedSharding(mesh, spec), *arguments)
+
+
+def _linear(x: Array, w: QuantizedArray) -> Array:
+    rows = x.reshape(-1, x.shape[-1])
+    result = product(rows, Matrix.of(w)) if len(rows) else jnp.zeros(0)
+    return result.reshape(*x.shape[:-1], w.shape[0]).astype(x.dtype)
+
+
+def _expert_linear(x: Array, w: QuantizedArray, chosen: Array) -> Array:
+    flat = chosen.reshape(-1, chosen.shape[-1])
+    result = expert_product(x.reshape(len(flat), -1, x.shape[-1]), Matrix.of(w), flat)
+    return result.reshape(*chosen.shape, -1).astype(x.dtype)
+
+
+@jax.jit
+def _stacked_linear(x: Array, w: QuantizedArray) -> Array:
+    if x.ndim == 1:
+        return _stacked_linear(x[None], w)[..., 0, :]
+    try:
+        leading = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    except ValueError:
+        raise ArgumentError(f"Inputs {x.shape} do not broadcast with a weight {w.shape}.") from None
+    index = tuple(np.broadcast_to(axis, leading).ravel() for axis in np.indices(w.shape[:-2]))
+    inputs = jnp.broadcast_to(x, (*leading, *x.shape[-2:])).reshape(-1, *x.shape[-2:])
+    results = lax.map(lambda one: product(one[0], Matrix.of(w, *one[1])), (inputs, index))
+    return results.reshape(*leading, *results.shape[1:]).astype(x.dtype)

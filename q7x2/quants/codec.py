@@ -1,4 +1,4 @@
-"""Between a file's bytes and numbers, with no change of layout."""
+"""Decoding a file's blocks, with no change of layout."""
 
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from q7x2 import xla
 from q7x2.errors import ArgumentError
 from q7x2.quants.format import Format
 from q7x2.quants.formats import GGUF_FORMATS, get_format
@@ -52,18 +53,13 @@ def _decode(blocks: Array, format: Format, dtype: np.dtype) -> Array:
 
 def decode_in_pieces(blocks: np.ndarray, format: str) -> np.ndarray:
     """`decode` in pieces of one size, so that a file's many shapes share one compilation."""
-    found = get_format(format)
+    found, (*outer, size) = get_format(format), blocks.shape
     flat, step = blocks.reshape(-1, found.block_bytes), HOST_PIECE // found.block_size
     values = np.empty((len(flat), found.block_size), np.float32)
     for start in range(0, len(flat), step):
-        piece = flat[start : start + step]
-        padded = piece if len(piece) == step else np.pad(piece, ((0, step - len(piece)), (0, 0)))
-        values[start : start + step] = np.asarray(_decode(padded, found, values.dtype))[
-            : len(piece)
-        ]
-    return values.reshape(
-        *blocks.shape[:-1], blocks.shape[-1] // found.block_bytes * found.block_size
-    )
+        piece = _decode(xla.padded(flat[start : start + step], step), found, values.dtype)
+        values[start : start + step] = np.asarray(piece)[: len(flat) - start]
+    return values.reshape(*outer, size // found.block_bytes * found.block_size)
 
 
 def _wide_values(words: list[Array], format: Format) -> Array:

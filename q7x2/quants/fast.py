@@ -8,7 +8,6 @@ from jax import lax
 
 from q7x2 import xla
 from q7x2.quants.array import QuantizedArray
-from q7x2.quants.format import Formula
 from q7x2.quants.formats import get_format
 from q7x2.quants.formats.expanded import EXPANSIONS, Expansion
 from q7x2.quants.layout import Layout, Planes, stretch_of
@@ -32,17 +31,6 @@ def unprepared(w: QuantizedArray) -> QuantizedArray:
     """`w` as the exact path holds it. An expanded format stays expanded."""
     exact = replace(w, _is_fast=False)
     return _laid_out_as(w, replace(exact, _planes={}, _is_narrow=False)) if w._is_narrow else exact
-
-
-def with_stored_scales(layout: Layout) -> Layout:
-    """`layout`, decoding scales in a loop of their own. A CPU would decode them for each weight."""
-
-    def stored(formula: Formula) -> Formula:
-        return lambda fields: xla.stored(formula(fields))
-
-    format = layout.format
-    scales, offset = tuple(map(stored, format.scales)), format.offset and stored(format.offset)
-    return replace(layout, format=replace(format, scales=scales, offset=offset))
 
 
 def cpu_arithmetic() -> str:
@@ -70,7 +58,7 @@ def _expanded(planes: Planes, old: Layout, new: Layout, expansion: Expansion) ->
     def one_block(block: Planes) -> Planes:
         block = {key: words[..., None, :, :] for key, words in block.items()}
         levels = unscaled.values(block)[..., None, :, :]
-        packed = new.pack(old.unpack(block) | expansion.spell(levels))
+        packed = new.pack(old.unpack(block) | expansion.encode(levels))
         return {key: words[..., 0, :, :] for key, words in packed.items()}
 
     blocks = lax.map(one_block, {key: jnp.moveaxis(plane, -3, 0) for key, plane in planes.items()})

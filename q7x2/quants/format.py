@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,8 +47,13 @@ class Format:
         return sum(table.size for table in self.fields.values()) // 8
 
     @property
-    def bits_per_weight(self) -> float:
-        return 8 * self.block_bytes / self.block_size
+    def code_bits(self) -> int:
+        return self.fields["codes"].shape[1]
+
+    @property
+    def centre(self) -> int:
+        """The code in the middle of the range."""
+        return 2 ** (self.code_bits - 1)
 
     @property
     def has_parity(self) -> bool:
@@ -65,8 +72,11 @@ class Format:
         if self.level is not None:
             return self.level(fields)
         if self.signed:
-            return signed(fields.codes, self.fields["codes"].shape[1])
+            return signed(fields.codes, self.code_bits)
         return number(fields.codes) - np.float32(self.zero)
+
+    def scale_of(self, fields: Fields) -> Array:
+        return reduce(mul, (scale(fields) for scale in self.scales))
 
     def value_of(self, fields: Fields) -> Array:
         value = self.level_of(fields)

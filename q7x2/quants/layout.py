@@ -8,29 +8,35 @@ For products, each *group* of 32 weights keeps its codes in one continuous bit s
 `codes`) and its sub-scales in another (`groups`); what several groups share is in `blocks`.
 They are stored *by word*, `[..., words, rows]`: the first word of every group, then the second,
 and so on. A product then reads each word as one plain matrix, which a CPU's compiler vectorises
-and a TPU tiles without waste.
+and a TPU tiles without waste. A `PackedWeight` holds one weight's planes in that form.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from itertools import pairwise
 from operator import or_
 from types import SimpleNamespace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from q7x2 import xla
+from q7x2.errors import ArgumentError
 from q7x2.quants.bits import Table, element, gather_bits, inverse
 from q7x2.quants.format import Format
+from q7x2.quants.formats import get_format
 
 GROUP = 32
 TPU_SUBLANES = 8
 ROW_MULTIPLE = 16  # a GPU's copy engine needs strides of whole 16 bytes
 NARROW_BITS = 16  # in a word of codes, for the integer product
+GAIN = "gain"  # an optional plane of float32 multipliers, one for each row
+FLOATS = "floats"  # the only plane of a weight that gradients reach: see `array.as_floats`
 
 Planes = dict[str, Array]
 
@@ -63,17 +69,13 @@ class Layout:
 
     def pack(self, fields: Mapping[str, Array]) -> Planes:
         """The inverse of `unpack`. Bits beyond a field's width are dropped."""
+
+        def placed(name: str, plane: Plane) -> Array:
+            table = inverse(plane.fields[name], plane.words, plane.word_bits)
+            return gather_bits(fields[name].astype(jnp.uint32), table)
+
         return {
-            key: reduce(
-                or_,
-                (
-                    gather_bits(
-                        fields[name].astype(jnp.uint32),
-                        inverse(table, plane.words, plane.word_bits),
-                    )
-                    for name, table in plane.fields.items()
-                ),
-            ).astype(plane.dtype)
+            key: reduce(or_, (placed(name, plane) for name in plane.fields)).astype(plane.dtype)
             for key, plane in self.planes.items()
         }
 
@@ -133,6 +135,45 @@ class Layout:
         position = np.arange(format.block_size).reshape(*[1] * len(outer), *axes, 1)
         values = format.value_of(SimpleNamespace(**fields, position=position))
         return values.reshape(*outer[:-1], outer[-1] * format.block_size, lanes)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """What products read of a `QuantizedArray`, which adds the public methods that call them."""
+
+    _planes: Planes  # each [..., words, N]
+    _order: Array | None  # [..., K]: stored column j is the weight's column _order[j]
+    format: str = field(metadata={"static": True})
+    _columns: int = field(metadata={"static": True})
+    _has_rows: bool = field(default=True, metadata={"static": True})
+    _is_fast: bool = field(default=False, metadata={"static": True})  # products may round
+    _is_narrow: bool = field(default=False, metadata={"static": True})  # codes in 16-bit words
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the decoded weight."""
+        *leading, _, rows = self._any_plane.shape
+        return (*leading, *[rows] * self._has_rows, self._columns)
+
+    @property
+    def _any_plane(self) -> Array:
+        return next(iter(self._planes.values()))
+
+    @property
+    def _layout(self) -> Layout:
+        layout = layout_for(get_format(self.format), self._columns, self._is_narrow)
+        for key in layout.planes.keys() & self._planes.keys():
+            if self._planes[key].dtype != layout.planes[key].dtype:
+                raise self._cast_error(self._planes[key].dtype)
+        return layout
+
+    def _cast_error(self, dtype: Any) -> ArgumentError:
+        return ArgumentError(
+            f"The leaves of a {self.format} weight are packed bits, which mean nothing as {dtype}. "
+            "For floats, use q7x2.dequantize(w) or q7x2.load(source, dense=patterns). For the "
+            "activations' type, use q7x2.load(source, dtype=...)."
+        )
 
 
 class FieldsAt:
@@ -212,10 +253,11 @@ def stretch_of(format: Format) -> int:
     """
     if format.level is not None or format.signed:
         return 0
-    bits = format.fields["codes"].shape[1]
     stretch = min(format.sub_block, math.gcd(format.block_size, GROUP))
-    fits = stretch * 2 ** (bits - 1) * 64 <= 2**15
-    return stretch if fits and stretch >= 16 and stretch * bits % NARROW_BITS == 0 else 0
+    fits = stretch * format.centre * 64 <= 2**15
+    return (
+        stretch if fits and stretch >= 16 and stretch * format.code_bits % NARROW_BITS == 0 else 0
+    )
 
 
 @cache
@@ -240,3 +282,25 @@ def _plane(format: Format, names: list[str], records: int, sizes: tuple[int, ...
         fields[name] = (starts + np.arange(table.size // records)).reshape(table.shape)
         starts = starts + table.size // records
     return Plane(word_bits, records * record_words, fields, records)
+
+
+@partial(jax.jit, static_argnums=1)
+def to_planes(blocks: Array, layout: Layout) -> Planes:
+    """A file's blocks `[..., N, row bytes]` -> stored planes."""
+    blocks = blocks.reshape(*blocks.shape[:-1], -1, layout.format.block_bytes)
+    # The barrier makes the transpose a copy, after which every shift runs on whole vectors.
+    source = {"bytes": lax.optimization_barrier(jnp.moveaxis(blocks, -3, -1))}
+    return layout.by_word(file_layout(layout.format).repack(source, layout))
+
+
+def stored_values(layout: Layout, planes: Planes, columns: int) -> Array:
+    """Stored planes -> float32 `[..., K, rows]`, in stored column order."""
+    if FLOATS in planes:
+        return planes[FLOATS].astype(jnp.float32)
+    values = layout.values(layout.by_block(planes, columns))
+    return values * planes[GAIN] if GAIN in planes else values
+
+
+def holds_floats(w: PackedWeight) -> bool:
+    """Whether `w` is from `array.as_floats`."""
+    return FLOATS in w._planes

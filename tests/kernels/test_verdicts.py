@@ -12,7 +12,7 @@ import q7x2
 from q7x2.cli import main
 from q7x2.models import loading
 from q7x2.quants.kernels import choice, verdicts
-from q7x2.quants.products import kernels
+from q7x2.quants.products import dense
 from q7x2.quants.products.dense import product
 from tests.support.blocks import expected_values, tame_blocks
 from tests.support.numeric import relative_error
@@ -46,7 +46,7 @@ def plant(monkeypatch, tmp_path):
     monkeypatch.setattr(verdicts, "_verdicts", {})
     monkeypatch.setattr(verdicts, "REPEATS", 1)
     monkeypatch.setattr(verdicts, "_device", lambda platform: jax.devices()[0])
-    monkeypatch.setattr(kernels, "TRIAL_SHAPE", (64, 64))
+    monkeypatch.setattr(dense, "TRIAL_SHAPE", (64, 64))
     monkeypatch.setattr(choice, "either", lambda plain, choose, *x: (choose("tpu") or plain)(*x))
 
     def plant(kernel):
@@ -55,7 +55,7 @@ def plant(monkeypatch, tmp_path):
             return kernel(*arguments)
 
         module, traces = SimpleNamespace(multiply=multiply, __file__=__file__), []
-        monkeypatch.setattr(kernels, "kernels", lambda platform: module)
+        monkeypatch.setattr(dense, "kernels", lambda platform: module)
         return traces
 
     yield plant
@@ -70,7 +70,7 @@ def multiplied():
     assert (
         relative_error(q7x2.linear(x, w), np.float32(x) @ expected_values(blocks, "Q4_0").T) < 0.01
     )
-    return kernels.product_verdict("tpu", w, "bfloat16")
+    return dense.product_verdict("tpu", w, "bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_another_gpu_keeps_xla(plant, monkeypatch):
     monkeypatch.setattr(verdicts, "_device", lambda _: SimpleNamespace(compute_capability="8.0"))
     w = q7x2.quantize(np.ones((8, 32), np.float32), "Q4_0")
     assert (
-        str(kernels.product_verdict("cuda", w, "bfloat16")) == "XLA (the kernel needs a Hopper GPU)"
+        str(dense.product_verdict("cuda", w, "bfloat16")) == "XLA (the kernel needs a Hopper GPU)"
     )
     assert not traces
 

@@ -6,6 +6,9 @@ import inspect
 import q7x2
 from q7x2.cli import _parser
 from q7x2.io.display import Displayed
+from q7x2.quants.layout import PackedWeight
+
+PRIVATE_BASES = Displayed, PackedWeight
 
 
 def signature(name, function):
@@ -22,7 +25,7 @@ def members(name, kind):
         parameters = inspect.signature(kind).parameters
         if not {"container", "codec", "dumps"} & set(parameters):  # users get these from functions
             yield signature(name, kind)
-    inherited = vars(Displayed) if issubclass(kind, Displayed) else ()
+    inherited = [each for base in PRIVATE_BASES if issubclass(kind, base) for each in vars(base)]
     for member in sorted({*vars(kind), *inherited, *fields}):
         if member[0] != "_":
             is_method = inspect.isroutine(value := getattr(kind, member, None))
@@ -33,7 +36,7 @@ def lines():
     yield signature("quants.decode", q7x2.quants.decode)
     for name in sorted(set(q7x2.__all__) - {"quants"}):
         if inspect.isclass(value := getattr(q7x2, name)):
-            base = object if value.__base__ is Displayed else value.__base__  # that one is private
+            base = object if value.__base__ in PRIVATE_BASES else value.__base__
             yield f"class {name}({base.__name__})"
             yield from members(name, value)
         else:

@@ -1,3 +1,3 @@
 from . import foreign as foreign
-from .registry import GGUF_FORMATS as GGUF_FORMATS
+from .ggml import GGUF_FORMATS as GGUF_FORMATS
 from .registry import get_format as get_format

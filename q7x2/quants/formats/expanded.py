@@ -1,6 +1,6 @@
-"""Roomier forms of the formats that need a look-up, for the fast path on a CPU.
+"""Wider forms of the formats that need a look-up, for the fast path on a CPU.
 
-XLA has no vector instruction for a small table, so these spell each weight's level out. They hold
+XLA has no vector instruction for a small table, so these store each weight's own level. They hold
 the same values exactly, in under 1.4 times the bytes, and exist only in memory.
 """
 
@@ -14,20 +14,20 @@ from jax import Array, lax
 
 from q7x2.quants.bits import stream
 from q7x2.quants.format import Fields, Format, number
-from q7x2.quants.formats import lattice, nonlinear
+from q7x2.quants.formats import ggml
 
 POINT = 8  # weights that share a fraction, or a byte of signs
 FRACTION_BITS = 13  # the fewest that tell 3^8 fractions apart
 
 
 class Expansion(NamedTuple):
-    """`spell` maps the source's levels, `[..., weights, lanes]`, to the fields that it lacks."""
+    """`encode` maps the source's levels, `[..., weights, lanes]`, to the fields that it lacks."""
 
     format: Format
-    spell: Callable[[Array], dict[str, Array]]
+    encode: Callable[[Array], dict[str, Array]]
 
 
-def _respelled(source: Format, new: dict[str, tuple[int, int]], **changes: Any) -> Format:
+def _with_fields(source: Format, new: dict[str, tuple[int, int]], **changes: Any) -> Format:
     """`source`, with fields of these counts and widths in place of those that give its levels."""
     kept = source.fields.keys() - {"codes", "index", "signs"}
     shapes = new | {name: source.fields[name].shape for name in sorted(kept)}
@@ -38,10 +38,10 @@ def _respelled(source: Format, new: dict[str, tuple[int, int]], **changes: Any) 
     return replace(source, name=f"{source.name}_EXPANDED", fields=fields, **changes)
 
 
-def _evenly_spaced(source: Format, bits: int, step: int, zero: float) -> Expansion:
+def _uniform(source: Format, bits: int, step: int, zero: float) -> Expansion:
     """For levels that are all among `step * (code - zero)`. The integer product takes these."""
     scales = source.scales if step == 1 else (lambda f: np.float32(step), *source.scales)
-    format = _respelled(
+    format = _with_fields(
         source, {"codes": (source.block_size, bits)}, level=None, zero=zero, scales=scales
     )
     return Expansion(format, lambda levels: {"codes": levels / step + zero})
@@ -80,7 +80,7 @@ def _iq3_xxs() -> Expansion:
         """4, 12, ..., 52 and then 62. As in the file, the eighth sign follows from the others."""
         return jnp.where(f.ranks == 7, np.float32(62), 8 * number(f.ranks) + 4)
 
-    format = _respelled(lattice.IQ3_XXS, {"ranks": (256, 3), "signs": (32, 7)}, level=level)
+    format = _with_fields(ggml.IQ3_XXS, {"ranks": (256, 3), "signs": (32, 7)}, level=level)
     return Expansion(format, lambda x: {"ranks": jnp.abs(x) // 8, "signs": _signs(x)})
 
 
@@ -88,27 +88,27 @@ def _iq2(source: Format) -> Expansion:
     def level(f: Fields) -> Array:
         return _by_trit(f, 8, 25, 43)
 
-    def spell(levels: Array) -> dict[str, Array]:
+    def encode(levels: Array) -> dict[str, Array]:
         return {"trits": _fractions(jnp.abs(levels) // 17), "signs": _signs(levels)}
 
     fields = {"signs": (32, POINT), "trits": (32, FRACTION_BITS)}
-    return Expansion(_respelled(source, fields, level=level), spell)
+    return Expansion(_with_fields(source, fields, level=level), encode)
 
 
 def _iq1(source: Format) -> Expansion:
     def level(f: Fields) -> Array:
-        return _by_trit(f, -1, 0, 1) + lattice.iq1_shift(f)
+        return _by_trit(f, -1, 0, 1) + ggml.iq1_shift(f)
 
-    format = _respelled(source, {"trits": (32, FRACTION_BITS)}, level=level)
+    format = _with_fields(source, {"trits": (32, FRACTION_BITS)}, level=level)
     return Expansion(format, lambda levels: {"trits": _fractions(jnp.round(levels) + 1)})
 
 
 # By the name of the format that each stands in for.
 EXPANSIONS = {
-    "MXFP4": _evenly_spaced(nonlinear.MXFP4, bits=5, step=1, zero=16),
-    "NVFP4": _evenly_spaced(nonlinear.NVFP4, bits=5, step=1, zero=16),
-    "IQ3_S": _evenly_spaced(lattice.IQ3_S, bits=4, step=2, zero=7.5),
+    "MXFP4": _uniform(ggml.MXFP4, bits=5, step=1, zero=16),
+    "NVFP4": _uniform(ggml.NVFP4, bits=5, step=1, zero=16),
+    "IQ3_S": _uniform(ggml.IQ3_S, bits=4, step=2, zero=7.5),
     "IQ3_XXS": _iq3_xxs(),
-    **{format.name: _iq2(format) for format in (lattice.IQ2_XXS, lattice.IQ2_XS, lattice.IQ2_S)},
-    **{format.name: _iq1(format) for format in (lattice.IQ1_S, lattice.IQ1_M)},
+    **{format.name: _iq2(format) for format in (ggml.IQ2_XXS, ggml.IQ2_XS, ggml.IQ2_S)},
+    **{format.name: _iq1(format) for format in (ggml.IQ1_S, ggml.IQ1_M)},
 }

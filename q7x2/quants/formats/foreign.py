@@ -13,7 +13,7 @@ from jax import Array
 
 from q7x2.quants.bits import stream
 from q7x2.quants.format import Fields, Format, bfloat, half, number, single
-from q7x2.quants.formats.nonlinear import doubled_e2m1, e4m3
+from q7x2.quants.formats.ggml import doubled_e2m1, e4m3
 from q7x2.quants.formats.table import match_name
 
 _SCALES = {

@@ -2,13 +2,9 @@
 
 from q7x2.errors import UnsupportedError
 from q7x2.quants.format import Format
-from q7x2.quants.formats import expanded, foreign, lattice, nonlinear, plain, scalar
+from q7x2.quants.formats import expanded, foreign
+from q7x2.quants.formats.ggml import GGUF_FORMATS
 
-GGUF_FORMATS = {
-    format.name: format
-    for module in (scalar, nonlinear, lattice, plain)
-    for format in module.FORMATS
-}
 _EXPANDED = {format.name: format for format, _ in expanded.EXPANSIONS.values()}
 
 

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any
 
 import gguf
 import numpy as np
@@ -28,24 +30,15 @@ _PLAIN: dict[str, tuple[str, int]] = {
 }
 
 
-class _Dtypes(Mapping[str, np.dtype]):
+class _Dtypes(UserDict[str, Any]):
     """Each plain type's NumPy dtype, found on demand because importing ml_dtypes is slow."""
 
     def __getitem__(self, format: str) -> np.dtype:
-        name = _PLAIN[format][0]
+        name, _ = self.data[format]
         return np.dtype(getattr(ml_dtypes, name, name))
 
-    def __contains__(self, format: object) -> bool:
-        return format in _PLAIN
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(_PLAIN)
-
-    def __len__(self) -> int:
-        return len(_PLAIN)
-
-
-DTYPES = _Dtypes()
+DTYPES: Mapping[str, np.dtype] = _Dtypes(_PLAIN)
 
 # The number that stands for each type in a GGUF file. The gguf package lacks Q2_0.
 GGUF_TYPES = {kind.name: int(kind) for kind in gguf.GGML_QUANT_SIZES} | {"Q2_0": 42}
@@ -83,8 +76,7 @@ def is_known(format: str) -> bool:
 
 def storage(name: str, format: str, shape: tuple[int, ...]) -> tuple[np.dtype, tuple[int, ...]]:
     """The dtype and shape of a tensor's bytes: its own, or uint8 `[..., row bytes]` for blocks."""
-    stored_shape = _stored_shape(name, format, shape)
-    return DTYPES.get(format, np.dtype(np.uint8)), stored_shape
+    return DTYPES.get(format, np.dtype(np.uint8)), _stored_shape(name, format, shape)
 
 
 def byte_count(name: str, format: str, shape: tuple[int, ...]) -> int:

@@ -40,7 +40,7 @@ def _plain(*leaves: Any, plain: Function, **_: Any) -> Array:
     return plain(*leaves)
 
 
-def _eagerly(*leaves: Any, **parameters: Any) -> Array:
+def _impl(*leaves: Any, **parameters: Any) -> Array:
     with jax.disable_jit(False):
         return jax.jit(partial(_either_p.bind, **parameters))(*leaves)
 
@@ -70,21 +70,21 @@ def _is_on_one_device(context: Any) -> bool:
 
 
 def _jvp(primals: tuple, tangents: tuple, **parameters: Any) -> tuple[Array, Array]:
-    moving = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    varying = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def plain(*values: Array) -> Array:
-        moved = dict(zip(moving, values, strict=True))
-        return _plain(*(moved.get(*pair) for pair in enumerate(primals)), **parameters)
+        given = dict(zip(varying, values, strict=True))
+        return _plain(*(given.get(*pair) for pair in enumerate(primals)), **parameters)
 
-    _, change = jax.jvp(plain, [primals[at] for at in moving], [tangents[at] for at in moving])
-    return _either_p.bind(*primals, **parameters), change
+    _, tangent = jax.jvp(plain, [primals[at] for at in varying], [tangents[at] for at in varying])
+    return _either_p.bind(*primals, **parameters), tangent
 
 
 def _batched(leaves: tuple, axes: tuple, **parameters: Any) -> tuple[Array, int]:
     return jax.vmap(partial(_plain, **parameters), axes)(*leaves), 0
 
 
-_either_p.def_impl(_eagerly)
+_either_p.def_impl(_impl)
 _either_p.def_abstract_eval(lambda *_, result, **__: result)
 mlir.register_lowering(_either_p, mlir.lower_fun(_plain, multiple_results=False))
 for _platform in PLATFORMS:

@@ -71,10 +71,8 @@ def _body(
     @cache
     def word(key: str, index: int) -> Array:
         """`[groups, rows]`"""
-        count, stride = (
-            layout.row_records(key, columns),
-            len(planes[key]) // layout.record_words(key),
-        )
+        count = layout.row_records(key, columns)
+        stride = len(planes[key]) // layout.record_words(key)
         words = planes[key][index * stride : index * stride + count].astype(jnp.uint32)
         return jnp.repeat(words, columns // GROUP // count, axis=0)
 

@@ -1,4 +1,4 @@
-"""Products with the experts that each token chose, and no others."""
+"""Products with a stack of matrices: the experts that each token chose, or one for each head."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from q7x2 import xla
-from q7x2.quants.array import holds_floats
-from q7x2.quants.products.dense import product
+from q7x2.quants.layout import PackedWeight, holds_floats
+from q7x2.quants.products.dense import (
+    CPU_TILE_WEIGHTS,
+    Batched,
+    cpu_dtype,
+    product,
+    remat,
+    tiled_product,
+    with_kernel,
+)
 from q7x2.quants.products.floats import matmul
-from q7x2.quants.products.kernels import Batched, with_kernel
 from q7x2.quants.products.matrix import Matrix
-from q7x2.quants.products.tiled import CPU_TILE_WEIGHTS, cpu_dtype, forgetful, tiled_product
 
 MAX_BATCH = 256  # the most rows that meet one decoding of an expert
 KERNEL_BATCH = 128  # the same in a kernel
@@ -30,9 +36,8 @@ def expert_product(x: Array, experts: Matrix, chosen: Array) -> Array:
 
     A choice outside `[0, E)` gives zeros, which padding uses.
     """
-    count = experts.weight.shape[-3]
-    is_real = (chosen >= 0) & (chosen < count)
-    flat = jnp.where(is_real, chosen, count).ravel().astype(jnp.int32)
+    is_real = (chosen >= 0) & (chosen < experts.count)
+    flat = jnp.where(is_real, chosen, experts.count).ravel().astype(jnp.int32)
     sources = jnp.arange(flat.size, dtype=jnp.int32) // (chosen.shape[1] // x.shape[1])
     rows = x.reshape(-1, x.shape[-1])
     result = with_kernel(_by_xla, _by_kernel, rows, experts, sources, flat)
@@ -41,7 +46,7 @@ def expert_product(x: Array, experts: Matrix, chosen: Array) -> Array:
 
 def _by_xla(rows: Array, experts: Matrix, sources: Array, chosen: Array) -> Array:
     many: Callable[..., Array] = _grouped_floats if holds_floats(experts.weight) else _grouped
-    strategy = _one_by_one if chosen.size <= 2 * experts.weight.shape[-3] else many
+    strategy = _one_by_one if chosen.size <= 2 * experts.count else many
     return strategy(rows, sources, experts, chosen)
 
 
@@ -49,16 +54,14 @@ def _by_kernel(
     kernel: Batched, rows: Array, experts: Matrix, sources: Array, chosen: Array
 ) -> Array:
     """One launch for all batches. It skips the empty ones, so an idle expert is never read."""
-    count = experts.weight.shape[-3]
-    if chosen.size <= max(UNROLLED, count // 4):  # few choices meet, so sorting would not pay
+    if chosen.size <= max(UNROLLED, experts.count // 4):  # too few meet for sorting to pay
         members, owners, places = sources[:, None], chosen, jnp.arange(chosen.size)
     else:
-        size = min(-(-2 * chosen.size // (8 * count)) * 8, KERNEL_BATCH)
-        needed = min(chosen.size // size + count, chosen.size)
-        members, owners, places = _equal_batches(sources, chosen, count, size, needed)
-    results = kernel(
-        rows.at[members].get(mode="clip"), experts, jnp.where(owners < count, owners, -1)
-    )
+        size = min(-(-2 * chosen.size // (8 * experts.count)) * 8, KERNEL_BATCH)
+        needed = min(chosen.size // size + experts.count, chosen.size)
+        members, owners, places = _dispatch(sources, chosen, experts.count, size, needed)
+    inputs = rows.at[members].get(mode="clip")
+    results = kernel(inputs, experts, jnp.where(owners < experts.count, owners, -1))
     return results.reshape(-1, experts.rows).at[places].get(mode="clip")
 
 
@@ -69,7 +72,7 @@ def _one_by_one(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> 
         return product(row, experts.at(expert))[0]
 
     def run(unroll: int) -> Array:
-        body = forgetful(lambda _, pair: (None, one(pair)))
+        body = remat(lambda _, pair: (None, one(pair)))
         return lax.scan(body, None, (sources, chosen), unroll=unroll)[1]
 
     # Unrolled, one token's experts can run side by side. A CPU then takes twice as long to compile.
@@ -81,34 +84,34 @@ def _one_by_one(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> 
 def _grouped(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
     """Gather each expert's rows into batches, and decode the expert once for each batch."""
     return lax.platform_dependent(
-        cpu=lambda: _in_fitted_batches(rows.astype(cpu_dtype(experts)), sources, experts, chosen),
-        default=lambda: _in_equal_batches(rows, sources, experts, chosen),
+        cpu=lambda: _in_ragged_batches(rows.astype(cpu_dtype(experts)), sources, experts, chosen),
+        default=lambda: _in_fixed_batches(rows, sources, experts, chosen),
     )
 
 
-def _in_equal_batches(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
-    """Enough batches of one size for any loads, so that the program decides nothing.
+def _in_fixed_batches(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
+    """Enough batches of one size for any loads, so there is no data-dependent control flow.
 
     A batch holds twice the mean load. With at most one partly filled batch for each expert, the
     arithmetic is at most three times what is needed, and a little more for rounding.
     """
-    count = experts.weight.shape[-3]
-    size = min(2 * chosen.size // count, MAX_BATCH)
+    size = min(2 * chosen.size // experts.count, MAX_BATCH)
     size -= size % 8 if size > 8 else 0  # matrix units take rows by eights
-    needed = chosen.size // size + count
+    needed = chosen.size // size + experts.count
     turns = min(-(-needed * experts.rows * experts.columns // ACCELERATOR_WEIGHTS), needed)
     at_once = -(-needed // turns)
-    members, owners, places = _equal_batches(sources, chosen, count, size, turns * at_once)
+    members, owners, places = _dispatch(sources, chosen, experts.count, size, turns * at_once)
 
     def one_batch(batch: tuple[Array, Array]) -> Array:
         expert, inputs = experts.at(batch[0]), rows.at[batch[1]].get(mode="clip")
         return matmul(expert.reorder(inputs), expert.values())
 
-    results = lax.map(one_batch, (jnp.minimum(owners, count - 1), members), batch_size=at_once)
+    batches = jnp.minimum(owners, experts.count - 1), members
+    results = lax.map(one_batch, batches, batch_size=at_once)
     return results.reshape(-1, experts.rows).at[places].get(mode="clip")
 
 
-def _equal_batches(
+def _dispatch(
     sources: Array, chosen: Array, count: int, size: int, batches: int
 ) -> tuple[Array, Array, Array]:
     """Each batch's rows and expert (`count` if it is empty), and where each choice has gone."""
@@ -124,11 +127,10 @@ def _equal_batches(
     return members.reshape(batches, size), owners, places
 
 
-def _in_fitted_batches(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
+def _in_ragged_batches(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
     """Shapes are static and loads are not, so each batch picks the least of a few sizes that holds
     it. What it writes past its end, the next batch overwrites."""
-    count = experts.weight.shape[-3]
-    unit = _unit(chosen, count)
+    unit = _unit(chosen, experts.count)
     most = SIZES * unit
     order = jnp.argsort(chosen)
     members = jnp.pad(sources[order], (0, most))
@@ -140,9 +142,8 @@ def _in_fitted_batches(rows: Array, sources: Array, experts: Matrix, chosen: Arr
     def one_batch(expert: Array, start: Array, load: Array) -> Array:
         def one_tile(tile: Matrix) -> Array:
             sizes = [partial(multiply, size) for size in range(unit, most + 1, unit)]
-            return lax.switch(
-                (load - 1) // unit, sizes, tile.values().astype(rows.dtype), start, tile
-            )
+            branch = (load - 1) // unit
+            return lax.switch(branch, sizes, tile.values().astype(rows.dtype), start, tile)
 
         return experts.at(expert).map_tiles(one_tile, CPU_TILE_WEIGHTS)
 
@@ -155,27 +156,25 @@ def _in_fitted_batches(rows: Array, sources: Array, experts: Matrix, chosen: Arr
         part = lax.cond(load > 0, one_batch, lambda *_: zeros(most), *batch)
         return lax.dynamic_update_slice_in_dim(result, part, start, axis=0), None
 
-    result, _ = lax.scan(write, zeros(len(members)), _batches(chosen, count, most))
+    result, _ = lax.scan(write, zeros(len(members)), _ragged_batches(chosen, experts.count, most))
     # A loop that gathered these as it read them would not vectorise.
     return xla.stored(result.at[jnp.argsort(order)].get(mode="clip"))
 
 
 @_grouped.defjvp
-def _grouped_derivative(at: tuple, change: tuple) -> tuple[Array, Array]:
-    """The product is linear in the rows. Transposing fitted batches would copy the whole stack."""
-    _, *others = at
-    return _grouped(*at), _in_turns(change[0], *others)
+def _grouped_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The product is linear in the rows. Transposing ragged batches would copy the whole stack."""
+    return _grouped(*primals), _in_sequence(tangents[0], *primals[1:])
 
 
 def _grouped_floats(*arguments: Any) -> Array:
     """`_grouped` for dense experts, in forms whose derivative also reaches the weights."""
-    return lax.platform_dependent(*arguments, cpu=_in_turns, default=_in_equal_batches)
+    return lax.platform_dependent(*arguments, cpu=_in_sequence, default=_in_fixed_batches)
 
 
-def _in_turns(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
+def _in_sequence(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Array:
     """Batches of about the mean load, one at a time, in a form that JAX transposes cheaply."""
-    count = experts.weight.shape[-3]
-    size = SIZES // 2 * _unit(chosen, count)
+    size = SIZES // 2 * _unit(chosen, experts.count)
     order = jnp.pad(jnp.argsort(chosen), (0, size))
 
     def multiply(expert: Matrix, batch: Array) -> Array:
@@ -186,7 +185,7 @@ def _in_turns(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Ar
     def zeros(*_: Any) -> Array:
         return jnp.zeros((size, experts.rows), jnp.float32)
 
-    @forgetful
+    @remat
     def add(total: Array, batch: tuple[Array, Array, Array]) -> tuple[Array, None]:
         expert, start, load = batch
         pairs = lax.dynamic_slice_in_dim(order, start, size)
@@ -196,7 +195,7 @@ def _in_turns(rows: Array, sources: Array, experts: Matrix, chosen: Array) -> Ar
         return total.at[pairs].add(jnp.where(jnp.arange(size)[:, None] < load, part, 0)), None
 
     blank = jnp.zeros((chosen.size, experts.rows), jnp.float32)
-    return lax.scan(add, blank, _batches(chosen, count, size))[0]
+    return lax.scan(add, blank, _ragged_batches(chosen, experts.count, size))[0]
 
 
 def _unit(chosen: Array, count: int) -> int:
@@ -204,7 +203,7 @@ def _unit(chosen: Array, count: int) -> int:
     return min(MAX_BATCH // SIZES, max(8, chosen.size // count // 32 * 8))
 
 
-def _batches(chosen: Array, count: int, most: int) -> tuple[Array, Array, Array]:
+def _ragged_batches(chosen: Array, count: int, most: int) -> tuple[Array, Array, Array]:
     """Each batch's expert, start among the sorted choices, and load. Spare batches are empty."""
     loads = jnp.zeros(count, jnp.int32).at[chosen].add(1, mode="drop")
     batches = -(-loads // most)
@@ -214,3 +213,31 @@ def _batches(chosen: Array, count: int, most: int) -> tuple[Array, Array, Array]
     done = (index - (ends - batches)[expert]) * most
     starts = jnp.cumsum(loads, dtype=jnp.int32) - loads
     return expert, starts[expert] + done, jnp.minimum(loads[expert] - done, most)
+
+
+@jax.jit
+def head_product(x: Array, matrices: Matrix, heads: Array) -> Array:
+    """`[M, H, K] x [H, N, K] -> float32 [M, H, N]`, in one batched product.
+
+    `heads` `[M, H]` numbers the heads in order, as `expert_product` takes its choices. On a mesh,
+    a device may hold only a run of them. Its first is then numbered 0, and the others give zeros.
+    """
+    all_heads, held = partial(with_kernel, _heads_by_xla, _heads_by_kernel), matrices.count
+    if held == x.shape[1]:
+        return all_heads(x, matrices)
+    first = -heads[0, 0]
+    own = all_heads(lax.dynamic_slice_in_dim(x, first, held, axis=1), matrices)
+    zeros = jnp.zeros((*heads.shape, matrices.rows), own.dtype)
+    return lax.dynamic_update_slice_in_dim(zeros, own, first, axis=1)
+
+
+def _heads_by_kernel(kernel: Batched, x: Array, matrices: Matrix) -> Array:
+    return kernel(x.swapaxes(0, 1), matrices, jnp.arange(x.shape[1])).swapaxes(0, 1)
+
+
+def _heads_by_xla(x: Array, matrices: Matrix) -> Array:
+    def one_head(x: Array, weight: PackedWeight) -> Array:
+        return product(x, Matrix.of(weight))
+
+    weights = jax.tree.map(itemgetter(matrices.index), matrices.weight)
+    return jax.vmap(one_head, in_axes=(1, 0), out_axes=1)(x, weights)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from q7x2 import xla
-from q7x2.quants.array import GAIN, QuantizedArray, holds_floats, stored_values
-from q7x2.quants.fast import with_stored_scales
-from q7x2.quants.layout import Layout, Planes
+from q7x2.quants.format import Formula
+from q7x2.quants.layout import GAIN, Layout, PackedWeight, Planes, holds_floats, stored_values
 
 Index = Array | int
 TILE_ROWS = 128  # a tile has a multiple of this many rows
@@ -25,14 +24,14 @@ class Matrix:
     read is one dynamic slice of the original buffer, which XLA fuses into its consumer.
     """
 
-    weight: QuantizedArray
+    weight: PackedWeight
     index: tuple[Index, ...]
     start: Index
     rows: int = field(metadata={"static": True})
     zero: Array | None = None
 
     @classmethod
-    def of(cls, weight: QuantizedArray, *index: Index) -> "Matrix":
+    def of(cls, weight: PackedWeight, *index: Index) -> "Matrix":
         return cls(weight, index, 0, weight.shape[-2])
 
     def at(self, index: Index) -> "Matrix":
@@ -46,6 +45,11 @@ class Matrix:
     def columns(self) -> int:
         return self.weight.shape[-1]
 
+    @property
+    def count(self) -> int:
+        """How many matrices `at` chooses among, such as experts."""
+        return self.weight.shape[-3]
+
     def word(self, key: str, word: int, first: int = 0, step: int = 1) -> Array:
         """That word of a plane's records `[first::step]`: `[blocks, records, rows]`."""
         plane, count = self.weight._planes[key], self.layout.row_records(key, self.columns)
@@ -53,10 +57,10 @@ class Matrix:
         part = self._slice(plane, start + first, count - step + 1)[::step]
         return part.reshape(-1, max(self.layout.planes[key].records // step, 1), self.rows)
 
-    def gain(self) -> Array | None:
-        """Each row's multiplier, `[1, rows]`."""
+    def with_gain(self, product: Array) -> Array:
+        """`product` `[M, rows]`, times each row's multiplier if there is one."""
         planes = self.weight._planes
-        return self._slice(planes[GAIN], 0, 1) if GAIN in planes else None
+        return product * self._slice(planes[GAIN], 0, 1) if GAIN in planes else product
 
     def values(self) -> Array:
         """Float32 `[K, rows]`, in stored column order."""
@@ -67,7 +71,7 @@ class Matrix:
         if not holds_floats(self.weight):
             # An accelerator would otherwise rearrange the whole stack to suit a tile's decoding.
             planes = lax.platform_dependent(planes, cpu=lambda same: same, default=_as_stored)
-        layout = with_stored_scales(self.layout) if self.weight._is_narrow else self.layout
+        layout = _with_stored_scales(self.layout) if self.weight._is_narrow else self.layout
         return stored_values(layout, planes, self.columns)
 
     def reorder(self, x: Array) -> Array:
@@ -76,7 +80,7 @@ class Matrix:
         return x if order is None else x[..., order[self.index]]
 
     def tied_to(self, x: Array) -> "Matrix":
-        """The same matrix, whose decoding XLA will not move out of a loop that changes `x`."""
+        """The same matrix, whose decoding XLA will not hoist out of a loop that changes `x`."""
         return replace(self, zero=xla.opaque_zero(x))
 
     def map_tiles(self, product: Callable[["Matrix"], Array], weights: int) -> Array:
@@ -109,3 +113,14 @@ class Matrix:
 
 def _as_stored(planes: Planes) -> Planes:
     return {key: xla.row_major(plane) for key, plane in planes.items()}
+
+
+def _with_stored_scales(layout: Layout) -> Layout:
+    """`layout`, decoding scales in a loop of their own. A CPU would decode them for each weight."""
+
+    def stored(formula: Formula) -> Formula:
+        return lambda fields: xla.stored(formula(fields))
+
+    format = layout.format
+    scales, offset = tuple(map(stored, format.scales)), format.offset and stored(format.offset)
+    return replace(layout, format=replace(format, scales=scales, offset=offset))

@@ -7,11 +7,13 @@ written as Python loops, so that a whole trial of a search compiles to one eleme
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from types import SimpleNamespace
-from typing import Protocol
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,23 +28,23 @@ _LEAST_WEIGHT = 1e-9  # of an error, so that a block with no importance treats i
 Bits = dict[str, Array]  # the fields of a format's blocks by name, each uint32 `[count, blocks]`
 
 
-class Search(Protocol):
+@dataclass(frozen=True, eq=False)
+class Search(ABC):
     """A way to minimise `sum(w * (x - decoded) ** 2)` in one format."""
 
-    @property
-    def format(self) -> Format: ...
+    format: Format
+    group: ClassVar[int] = 1  # adjacent weights that must be rounded together
 
-    @property
-    def group(self) -> int:
-        """How many adjacent weights must be rounded together."""
-
+    @abstractmethod
     def __call__(self, x: Array, w: Array) -> Bits:
         """Quantize whole blocks, and return all their fields."""
 
+    @abstractmethod
     def fit(self, x: Array, w: Array) -> Bits:
         """Choose only the scales and offsets, and return the fields that hold them."""
 
-    def snap(self, x: Array, w: Array, scale: Array, offset: Array) -> tuple[Bits, Array]:
+    @abstractmethod
+    def round(self, x: Array, w: Array, scale: Array, offset: Array) -> tuple[Bits, Array]:
         """Round a group `[position, ...]` at a given scale: its fields, and the rounded values."""
 
 

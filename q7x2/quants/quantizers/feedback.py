@@ -3,11 +3,15 @@
 Columns are rounded in turn, and later ones are adjusted to cancel the errors of earlier ones, as
 far as the correlations of the layer's inputs allow. A block's scales are chosen when its turn
 comes, from its adjusted weights.
+
+`encode_rows` adds feedback between rows, as in YAQA. The rest of a model is far more sensitive to
+some mixtures of a matrix's outputs than to others. With `G`, the covariance of the gradients there,
+errors `E` cost about `trace(E.T G E H)`. So `G` is to rows what the Hessian `H` is to columns.
+Rows are rounded a tile at a time, and only those of one panel cancel one another's errors.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +19,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from q7x2 import xla
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.quants.formats import get_format
+from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers.base import (
     Bits,
     Search,
@@ -27,12 +33,14 @@ from q7x2.quants.quantizers.base import (
     split,
 )
 from q7x2.quants.quantizers.catalog import QUANTIZERS
-from q7x2.quants.quantizers.checks import check_range, checked_matrix, real_array
-from q7x2.quants.quantizers.hessian import Factor, factored
-from q7x2.quants.quantizers.running import compiled, run_all
+from q7x2.quants.quantizers.hessian import Factor, carry_of_runs, factored, shrunk_root
+from q7x2.quants.quantizers.tiles import check_range, checked_matrix, real_array, run_all
 
 ROWS = 264  # rows in a tile; fixed, so that matrices of one width share a compilation
-# IQ1 is left out because `Lattice.snap` does not choose its shift fields.
+TILE_ROWS = 64  # rounded together by `encode_rows`; fewer cancel more, and take longer
+PANEL_ROWS = 1024  # at most, so that `G` takes no more room than a matrix of this width
+ROW_SHRINKAGE = 0.3  # of `G` toward its diagonal; gradients are noisier than inputs
+# IQ1 is left out because `Lattice.round` does not choose its shift fields.
 FEEDBACK_FORMATS = tuple(
     name
     for name, quantizer in QUANTIZERS.items()
@@ -40,10 +48,7 @@ FEEDBACK_FORMATS = tuple(
 )
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """The result of `encode_factored`."""
-
+class Encoded(NamedTuple):
     blocks: np.ndarray  # uint8 `[..., row bytes]`
     values: np.ndarray  # what they decode to, float32 `[..., K]`
 
@@ -73,7 +78,7 @@ def factor(
     amount = real_array(shrinkage, "the shrinkage")
     if amount.ndim or not 0 <= amount <= 1:
         raise ArgumentError(f"The shrinkage must be a number from 0 to 1, not {amount}.")
-    return _factored(grouping(format), matrix, np.float32(amount))
+    return factored(grouping(format), matrix, np.float32(amount))
 
 
 def encode_factored(
@@ -100,12 +105,10 @@ def encode_factored(
     values = np.empty(rows.shape, np.float32)
 
     def encode_tile(start: int) -> None:
-        count = min(tile_rows, len(rows) - start)
-        tile = np.zeros((tile_rows, columns), np.float32)
-        tile[:count] = rows[start : start + count]
+        tile = xla.padded(rows[start : start + tile_rows].astype(np.float32, "C"), tile_rows)
         check_range(tile, QUANTIZERS[found.name].limit, found, name)
         for whole, part in zip((blocks, values), _tile(search, tile, factor), strict=True):
-            whole[start : start + count] = np.asarray(part)[:count]
+            whole[start : start + tile_rows] = np.asarray(part)[: len(rows) - start]
 
     run_all(encode_tile, range(0, len(rows), tile_rows))
     return Encoded(blocks.reshape(*outer, blocks.shape[-1]), values.reshape(weights.shape))
@@ -120,22 +123,19 @@ def _search(format: str) -> Search:
     return search
 
 
-_factored = compiled(factored)
-
-
 @jax.jit
 def _is_finite(matrix: Array) -> Array:
     return jnp.isfinite(matrix).all()
 
 
-@compiled
+@xla.quantizer_jit
 def _tile(search: Search, rows: Array, factor: Factor) -> tuple[Array, Array]:
     """Quantize `[rows, K]`, and return its bytes and the values that they stand for."""
     format, (size, group) = search.format, factor.grouping
     order, costs = factor.order.reshape(-1, size), factor.costs.reshape(-1, size, 1)
 
     def round_group(x: Array, w: Array, scale: Array, offset: Array) -> tuple[Array, Bits]:
-        fields, values = search.snap(x, jnp.broadcast_to(w, x.shape), scale[0], offset[0])
+        fields, values = search.round(x, jnp.broadcast_to(w, x.shape), scale[0], offset[0])
         return values, fields
 
     def round_block(x: Array, w: Array, positions: Array, *carries: Array) -> tuple[Array, Array]:
@@ -193,3 +193,38 @@ def _nested(
         lambda x, rest, *part: _nested(round_run, x, rest, *part), x, outer, inner, *parts
     )
     return values, jax.tree.map(lambda bits: bits.reshape(-1, *bits.shape[2:]), fields)
+
+
+def row_panels(rows: int) -> list[slice]:
+    """Runs of rows of one length, a multiple of `TILE_ROWS`. The last may reach past the end."""
+    tiles, panels = -(-rows // TILE_ROWS), -(-rows // PANEL_ROWS)
+    size = -(-tiles // panels) * TILE_ROWS
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def encode_rows(
+    panel: np.ndarray, format: str, factor: Factor, row_hessian: np.ndarray, name: str = "the array"
+) -> np.ndarray:
+    """The GGUF blocks for a panel `[n, K]`, whose `G` is padded with zeros to whole tiles."""
+    weights = xla.padded(panel.astype(np.float32, "C", copy=False), len(row_hessian))
+    order, carries = map(np.asarray, _carries(TILE_ROWS, np.asarray(row_hessian)))
+    weights, errors, blocks = weights[order], np.zeros_like(weights), []
+    for number, carry in enumerate(carries):
+        tile = slice(number * TILE_ROWS, (number + 1) * TILE_ROWS)
+        aim = weights[tile] + np.asarray(_product(None, carry, errors))
+        encoded = encode_factored(aim, format, factor, name=name, tile_rows=TILE_ROWS)
+        errors[tile] = weights[tile] - encoded.values
+        blocks.append(encoded.blocks)
+    return np.concatenate(blocks)[np.argsort(order)[: len(panel)]]
+
+
+@xla.quantizer_jit
+def _carries(tile_rows: int, row_hessian: Array) -> tuple[Array, Array]:
+    """The order of the rows, the most sensitive first, and each tile's carry."""
+    order = jnp.argsort(-jnp.diagonal(row_hessian))
+    return order, carry_of_runs(shrunk_root(row_hessian, order, ROW_SHRINKAGE), tile_rows)[0]
+
+
+@xla.quantizer_jit
+def _product(_: None, carry: Array, errors: Array) -> Array:
+    return matmul(carry, errors)

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from q7x2.quants.formats.scalar import Q4_0
+from q7x2 import xla
+from q7x2.quants.formats.ggml import Q4_0
 from q7x2.quants.quantizers.base import TINY, half_bits, integer, packed
-from q7x2.quants.quantizers.driver import encode
+from q7x2.quants.quantizers.tiles import encode
 
 BLOCK, REACH = Q4_0.block_size, 8  # the levels go from -REACH to REACH - 1
 # How far a weight may be from its level, as a share of the block's largest. Rounding to bfloat16
@@ -39,8 +40,8 @@ def encode_on_grid(matrix: np.ndarray, *, name: str = "the array") -> np.ndarray
     result = encode(matrix, Q4_0.name, name=name)
     weights, blocks = matrix.reshape(-1, BLOCK), result.reshape(-1, Q4_0.block_bytes)
     for start in range(0, len(blocks), TILE):
-        own, tile = blocks[start : start + TILE], np.zeros((TILE, BLOCK), np.float32)
-        tile[: len(own)] = weights[start : start + TILE]
+        own = blocks[start : start + TILE]
+        tile = xla.padded(weights[start : start + TILE].astype(np.float32), TILE)
         found, fits = (np.asarray(part)[: len(own)] for part in _packed_tile(tile))
         own[fits] = found[fits]
     return result

@@ -4,22 +4,30 @@ The Hessian is `H = x.T @ x` over the layer's inputs, and its diagonal is each c
 With `H = R @ R.T` and `R` upper triangular, weight errors `E` cause an output error of `|E @ R|^2`.
 Given the errors of the columns before it, the best target for a run of columns `s`, of any length,
 is `W[s] + E[before] @ R[before, s] @ inv(R[s, s])`. The map applied to `E` is the run's "carry".
+
+Cholesky factors and triangular inverses are made here from plain matrix products. On a CPU, JAX
+hands both to LAPACK, whose rounding depends on the BLAS library and on its number of threads.
+Error feedback turns a difference in the last bit into other codes, and so another file.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from q7x2.quants.quantizers.triangles import cholesky, lower_inverse
+from q7x2 import xla
+from q7x2.quants.products.floats import matmul
 
-PANEL = 32  # columns that share one matrix product within a larger block
+RUN = 32  # columns that share one matrix product within a larger block
 MIN_SHRINKAGE = 1e-3  # keeps a singular Hessian positive definite in float32
 # This share of the median channel's power is added to the diagonal. Without it, a channel that is
 # nearly always zero would get huge weights to cancel the errors of others.
 RIDGE = 0.01
 _LEAST_POWER = 1e-9  # relative to the strongest channel; avoids dividing by zero
+PANEL = 32  # columns that are factored together
+STRIP, MOST_STRIPS = 384, 8  # more strips waste less arithmetic on zeros, but each is compiled
 
 
 @jax.tree_util.register_dataclass
@@ -29,17 +37,18 @@ class Factor:
 
     order: Array  # [K]: the columns, in the order in which they are rounded
     costs: Array  # [K]: what a squared error costs after feedback, in that order
-    carries: tuple[Array, ...]  # for blocks, panels and groups: `[*outer, size, enclosing size]`
+    carries: tuple[Array, ...]  # for blocks, runs and groups: `[*outer, size, enclosing size]`
     grouping: tuple[int, int] = field(metadata={"static": True})  # weights in a block and a group
 
 
+@xla.quantizer_jit
 def factored(grouping: tuple[int, int], hessian: Array, shrinkage: Array) -> Factor:
     """Factor a Hessian `[K, K]`, after reducing its off-diagonal part by the share `shrinkage`."""
     block, group = grouping
     order = _order(jnp.diagonal(hessian), block, group)
     root = shrunk_root(hessian, order, shrinkage)
     carries = []
-    for size in (block, PANEL, group) if block > PANEL else (block, group):
+    for size in (block, RUN, group) if block > RUN else (block, group):
         carry, root = carry_of_runs(root, size)
         carries.append(carry)
     return Factor(order, jnp.square(root).sum(-1).ravel(), tuple(carries), grouping)
@@ -81,3 +90,68 @@ def carry_of_runs(root: Array, size: int) -> tuple[Array, Array]:
     # The errors of later columns are still zero when a run is rounded, so they need no mask.
     carry = jnp.einsum("...kci,...cij->...cjk", runs, inverse, precision=lax.Precision.HIGHEST)
     return carry, own
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower triangle `L` with `L @ L.T == matrix`, whose size is a multiple of `PANEL`.
+
+    It holds NaN unless the matrix is positive definite.
+    """
+    native = partial(jnp.linalg.cholesky, symmetrize_input=False)
+    return lax.platform_dependent(matrix, cpu=_in_strips, default=native)
+
+
+def lower_inverse(lower: Array) -> Array:
+    """The inverses of lower triangles `[..., n, n]`, where n is a power of two."""
+    half = lower.shape[-1] // 2
+    if not half:
+        return 1 / lower
+    top, bottom = lower_inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    corner = -matmul(bottom, matmul(lower[..., half:, :half], top))
+    return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])
+
+
+def _in_strips(matrix: Array) -> Array:
+    """Factor a strip of columns at a time, less what the strips before it account for."""
+    size = len(matrix)
+    count = min(-(-size // STRIP), MOST_STRIPS)
+    width = -(-size // (count * PANEL)) * PANEL
+    lower = jnp.zeros_like(matrix)
+    for start in range(0, size, width):
+        strip, done = matrix[start:, start : start + width], lower[start:, :start]
+        if start:
+            strip -= matmul(done, done[:width].T)
+        lower = lax.dynamic_update_slice(lower, _in_panels(strip), (start, start))
+    return lower
+
+
+def _in_panels(strip: Array) -> Array:
+    """The first columns of the factor of a matrix, given those columns of the matrix."""
+    rows = jnp.arange(len(strip))[:, None]
+
+    def add_panel(number: Array, lower: Array) -> Array:
+        start = number * PANEL
+        panel = lax.dynamic_slice_in_dim(strip, start, PANEL, axis=1)
+        panel -= matmul(lower, lax.dynamic_slice_in_dim(lower, start, PANEL).T)
+        panel = matmul(panel, _inverse_factor(lax.dynamic_slice_in_dim(panel, start, PANEL)).T)
+        panel = jnp.where(rows >= start + jnp.arange(PANEL)[None], panel, 0)
+        return lax.dynamic_update_slice_in_dim(lower, panel, start, axis=1)
+
+    return lax.fori_loop(0, strip.shape[1] // PANEL, add_panel, jnp.zeros_like(strip))
+
+
+def _inverse_factor(block: Array) -> Array:
+    """The inverse of a small block's factor.
+
+    Gaussian elimination turns the block into `L.T`, and so an identity beside it into `inv(L)`.
+    """
+    size = len(block)
+    rows = jnp.arange(size)[:, None]
+
+    def eliminate(step: Array, pair: Array) -> Array:
+        pivot = pair[step][None] / jnp.sqrt(pair[step, step])
+        below = jnp.where(rows > step, pivot[:, :size].T, 0)
+        return jnp.where(rows == step, pivot, pair - below * pivot)
+
+    pair = jnp.concatenate([block, jnp.eye(size, dtype=block.dtype)], axis=1)
+    return lax.fori_loop(0, size, eliminate, pair)[:, size:]

@@ -6,8 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from q7x2.quants.format import single
-from q7x2.quants.formats.nonlinear import e4m3
-from q7x2.quants.formats.scalar import TRIT_BYTE, TRIT_DIGIT
+from q7x2.quants.formats.ggml import TRIT_BYTE, TRIT_DIGIT, e4m3
 from q7x2.quants.quantizers.base import (
     Bits,
     bits_of,

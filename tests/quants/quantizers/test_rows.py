@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 
 from q7x2.quants.codec import decode_in_pieces
-from q7x2.quants.quantizers.feedback import encode_factored, factor
-from q7x2.quants.quantizers.rows import PANEL_ROWS, encode_rows, row_panels
+from q7x2.quants.quantizers.feedback import (
+    PANEL_ROWS,
+    encode_factored,
+    encode_rows,
+    factor,
+    row_panels,
+)
 
 
 def test_feedback_between_rows_lowers_the_error_that_gradients_see():

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from q7x2.quants.quantizers.triangles import cholesky, lower_inverse
+from q7x2.quants.quantizers.hessian import cholesky, lower_inverse
 from tests.support.numeric import relative_error
 
 

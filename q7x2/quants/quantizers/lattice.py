@@ -6,7 +6,8 @@ estimate, and the largest estimate in the block sets `d`.
 """
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
+from itertools import pairwise
 from operator import xor
 from types import SimpleNamespace
 
@@ -15,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from q7x2.quants.format import Format, half, negated, number
-from q7x2.quants.formats.lattice import grid
+from q7x2.quants.format import half, negated, number, single
+from q7x2.quants.formats.ggml import grid
 from q7x2.quants.quantizers.base import (
     TINY,
     Bits,
+    Search,
     bits_of,
     half_bits,
     integer,
@@ -30,7 +32,6 @@ from q7x2.quants.quantizers.base import (
     scale_and_offset,
     total,
 )
-from q7x2.quants.quantizers.searches.points import Points
 
 SHIFT = 0.125  # IQ1 moves its points up or down by this much
 # For each round, the largest scale that `d` allows, as a multiple of the largest estimate. The
@@ -42,8 +43,95 @@ GAIN_SLOPE = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Lattice:
-    """A `Search` over the points of a grid.
+class Points:
+    """Finds the point of a grid that is nearest to a group of weights, by weighted squared error.
+
+    Scoring every point would be slow. So each coordinate is first rounded alone, which picks a
+    cell. A table lists the points nearest to each cell, and only those are scored.
+    """
+
+    name: str  # of the grid
+    neighbours: int  # how many points are scored for each cell
+
+    @property
+    def width(self) -> int:
+        """The coordinates of a point: 4 or 8."""
+        return grid(self.name).shape[1]
+
+    def nearest(self, t: Array, w: Array) -> tuple[Array, Array]:
+        """For each group of targets `t`, the nearest point's index and its error, `[group, ...]`.
+
+        `t` is `[position, ...]`, in the grid's units, and `w` weighs its squared errors.
+        """
+        t, w = (
+            materialize(v.reshape(-1, self.width, *v.shape[1:]).swapaxes(0, 1))
+            for v in (t, jnp.broadcast_to(w, t.shape))
+        )
+        levels = self._levels
+        digits = total(integer(t > (low + high) / 2) for low, high in pairwise(levels))
+        places = (digit * len(levels) ** i for i, digit in enumerate(digits))
+        cell = materialize(total(places)).ravel()
+
+        indices, words = self._tables
+        near = _look_up(words, cell).astype(jnp.uint32)
+        columns = zip(t.reshape(self.width, -1, 1), w.reshape(self.width, -1, 1), strict=True)
+        errors = total(
+            weight * jnp.square(value - self._coordinate(near, position))
+            for position, (value, weight) in enumerate(columns)
+        )
+        # The candidate's rank replaces its error's lowest bits, so `min` also gives the argmin.
+        mask = np.uint32(2 ** (self.neighbours - 1).bit_length() - 1)
+        ranks = jnp.arange(self.neighbours, dtype=jnp.uint32)[None]
+        best = materialize(lax.optimization_barrier(bits_of(errors) & ~mask | ranks).min(1))
+        index = _look_up(indices.ravel(), cell * self.neighbours + (best & mask))
+        return materialize(integer(index)).reshape(t.shape[1:]), single(best).reshape(t.shape[1:])
+
+    def levels(self, index: Array) -> Array:
+        """The coordinates `[position, ...]` of the points with indices `[group, ...]`."""
+        points = jnp.moveaxis(materialize(_look_up(grid(self.name), index)), -1, 1)
+        return materialize(points.astype(jnp.float32)).reshape(-1, *index.shape[1:])
+
+    def _coordinate(self, words: Array, position: int) -> Array:
+        """One coordinate of the points that `_tables` packed into `words`.
+
+        It is computed, not looked up: a grid's levels are evenly spaced, except that the last may
+        lie further out.
+        """
+        bits, levels = 16 // self.width, self._levels
+        digit = number(words >> bits * position & 2**bits - 1)
+        step, last = levels[1] - levels[0], levels[-1] - levels[-2]
+        even = levels[0] + step * digit
+        if last == step:
+            return even
+        return largest([even, levels[-1] - last * (len(levels) - 1) + last * digit])
+
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        return np.unique(grid(self.name)).astype(np.float32)
+
+    @cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell's nearest points, `[cell, rank]`: as indices, and as packed coordinates.
+
+        A point's coordinates are packed into 16 bits, so that the table fits the CPU's cache.
+        """
+        points, levels = grid(self.name).astype(np.float32), self._levels
+        cells = levels[np.indices([len(levels)] * self.width).reshape(self.width, -1)[::-1].T]
+        distances = ((points * points).sum(1) - 2 * cells @ points.T).astype(np.int32)
+        keys = distances * len(points) + np.arange(len(points), dtype=np.int32)  # no ties
+        keys.partition(self.neighbours)
+        indices = np.sort(keys[:, : self.neighbours]) % len(points)
+        words = (np.searchsorted(levels, points) << np.arange(0, 16, 16 // self.width)).sum(1)
+        return indices.astype(np.int16), words[indices].astype(np.uint16)
+
+
+def _look_up(table: np.ndarray, index: Array) -> Array:
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds")
+
+
+@dataclass(frozen=True, eq=False)
+class Lattice(Search):
+    """A search over the points of a grid.
 
     Attributes:
         window: How many sub-block scales to try in each round.
@@ -53,7 +141,6 @@ class Lattice:
             smaller on average, which hurts a model more than the squared error suggests.
     """
 
-    format: Format
     points: Points
     window: int
     reach: float
@@ -76,7 +163,7 @@ class Lattice:
         d, choice, _ = self._search(self._split_signs(x, w)[1], w)
         return {"d": d, "scales": choice["scales"]}
 
-    def snap(self, x: Array, w: Array, scale: Array, offset: Array) -> tuple[Bits, Array]:
+    def round(self, x: Array, w: Array, scale: Array, offset: Array) -> tuple[Bits, Array]:
         signs, target = self._split_signs(x, w)
         index, _ = self.points.nearest(target * ratio(1, scale), w)
         negative = (bits_of(x) ^ bits_of(target)) >> 31
@@ -112,7 +199,7 @@ class Lattice:
 
         def attempt(step: Array) -> tuple[Array, Bits]:
             scale, _ = scale_and_offset({"d": d, "scales": first + step}, self.format)
-            errors, fields = self._round(x * materialize(ratio(1, scale))[None], w)
+            errors, fields = self._nearest(x * materialize(ratio(1, scale))[None], w)
             return total(errors) * scale * scale, {**fields, "scales": first + step}
 
         errors, fields = lax.map(attempt, jnp.arange(self.window, dtype=jnp.uint32))
@@ -122,7 +209,7 @@ class Lattice:
             for name, bits in fields.items()
         }
 
-    def _round(self, t: Array, w: Array) -> tuple[Array, Bits]:
+    def _nearest(self, t: Array, w: Array) -> tuple[Array, Bits]:
         """Each group's error, and the fields that name its point."""
         if "shift" not in self.format.fields:
             index, errors = self.points.nearest(t, w)
@@ -141,7 +228,7 @@ class Lattice:
         eights, w = (v.reshape(-1, 8, *v.shape[1:]) for v in (x, w))
         place = np.arange(8, dtype=np.uint32).reshape(1, 8, *[1] * (x.ndim - 1))
         negative = integer(eights < 0)
-        if self.format.fields["signs"].shape[1] == 7:
+        if self.format.has_parity:
             # Only seven signs are stored, and the eighth makes the count of minus signs even.
             # Where it is odd, the weight whose error matters least gets the wrong sign.
             # Its place replaces the cost's lowest three bits, so that `min` finds the place too.

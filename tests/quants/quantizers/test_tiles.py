@@ -10,7 +10,7 @@ import pytest
 
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.quants.array import dequantize
-from q7x2.quants.quantizers import driver, encode, quantize
+from q7x2.quants.quantizers import encode, quantize, tiles
 
 
 def normal(*shape):
@@ -24,7 +24,7 @@ def test_experts_across_tiles_use_their_own_importance(format):
     np.testing.assert_array_equal(encode(x, format, importance), alone)
 
 
-@pytest.mark.parametrize("shape", [(64,), (2, 3, 5, 32), (0, 32), (3, 0), (1, 9 * driver.TILE)])
+@pytest.mark.parametrize("shape", [(64,), (2, 3, 5, 32), (0, 32), (3, 0), (1, 9 * tiles.TILE)])
 def test_shapes(shape):
     x = normal(*shape)
     blocks = encode(x, "q8_0")

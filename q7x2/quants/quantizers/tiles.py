@@ -1,8 +1,14 @@
-"""Running a quantizer over a tensor, in tiles of a fixed size that share one compilation."""
+"""Quantizing a tensor, in tiles of a fixed size that share one compilation and run on every core.
+
+Arguments are checked here too, but their values only outside `jit`.
+"""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +17,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from q7x2 import xla
+from q7x2.errors import ArgumentError
 from q7x2.quants.array import PLAIN_FORMATS, QuantizedArray, dequantize
 from q7x2.quants.format import Format
 from q7x2.quants.formats import get_format
 from q7x2.quants.quantizers.base import packed, relative, split
 from q7x2.quants.quantizers.catalog import Quantizer, get_quantizer
-from q7x2.quants.quantizers.checks import check_range, checked_importance, checked_matrix
-from q7x2.quants.quantizers.running import compiled, run_all
-from q7x2.quants.quantizers.searches.lattice import Lattice
+from q7x2.quants.quantizers.lattice import Lattice
 
 # Weights in a tile. A tile fits a core's cache. Its size is not a power of two, because rows at
 # such strides would evict each other from the cache.
@@ -27,6 +33,9 @@ LATTICE_TILE = 72 * 256  # smaller, as a lattice search holds many candidates fo
 SLAB = 4  # tiles that a thread converts to float32 at once, so no tensor is converted whole
 _NO_IMPORTANCE = -1  # marks its absence by a value, so that one compilation serves both cases
 PLAIN_DTYPES = {format: jnp.dtype(name) for name, format in PLAIN_FORMATS.items()}
+_WORKER = "q7x2-quantizer"
+
+T = TypeVar("T")
 
 
 def quantize(
@@ -80,6 +89,7 @@ def encode(
     limit = quantizer.limit if quantizer else float(ml_dtypes.finfo(dtype).max)
     rows = weights.reshape(math.prod(outer), columns)
     blocks = np.empty((len(rows), columns // found.block_size * found.block_bytes), np.uint8)
+    size = _tile_size(quantizer) // found.block_size
     step = max(1, SLAB * _tile_size(quantizer) // max(columns, 1))
 
     def encode_slab(start: int) -> None:
@@ -89,7 +99,10 @@ def encode(
             blocks[start : start + step] = x.astype(dtype, order="C").view(np.uint8)
             return
         operands = _operands(quantizer, x, table, start, len(rows))
-        tiles = [_compiled_tile(quantizer, *tile) for tile in _tiles(quantizer, operands)]
+        tiles = [
+            _jitted_tile(quantizer, *(xla.padded(part[at : at + size], size) for part in operands))
+            for at in range(0, len(operands[0]), size)
+        ]
         slab = blocks[start : start + step].reshape(-1, found.block_bytes)
         slab[:] = np.concatenate(tiles)[: len(slab)]
 
@@ -109,7 +122,7 @@ def encode_traced(matrix: Any, format: Format, importance: Any) -> Array:
     operands = _operands(quantizer, rows, importance, 0, len(rows))
     count = len(operands[0])
     size = min(count, _tile_size(quantizer) // format.block_size)
-    tiles = [_padded(part, size).reshape(-1, size, part.shape[1]) for part in operands]
+    tiles = [xla.padded(part, size).reshape(-1, size, part.shape[1]) for part in operands]
     blocks = lax.map(lambda tile: _tile(quantizer, *tile), tiles)
     return blocks.reshape(-1, format.block_bytes)[:count].reshape(*weights.shape[:-1], -1)
 
@@ -152,20 +165,75 @@ def _tile(quantizer: Quantizer, *operands: Array) -> Array:
     return packed(fields, format)
 
 
-_compiled_tile = compiled(_tile)
+_jitted_tile = xla.quantizer_jit(_tile)
 
 
 def _tile_size(quantizer: Quantizer | None) -> int:
     return LATTICE_TILE if quantizer and isinstance(quantizer.search, Lattice) else TILE
 
 
-def _tiles(quantizer: Quantizer, operands: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
-    size = _tile_size(quantizer) // quantizer.format.block_size
-    for start in range(0, len(operands[0]), size):
-        yield [_padded(part[start : start + size], size) for part in operands]
+def real_array(value: Any, what: str) -> Any:
+    """`value` as a NumPy array that shares its memory, unless it is traced."""
+    try:
+        array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    except ValueError:
+        raise ArgumentError(f"Expected an array for {what}, not a ragged sequence.") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise ArgumentError(f"Expected real numbers for {what}, not {array.dtype}.")
+    return array
 
 
-def _padded(blocks: Any, size: int) -> Any:
-    """`blocks` with zero blocks added, up to a multiple of `size`."""
-    missing = -len(blocks) % size
-    return blocks.__array_namespace__().pad(blocks, [(0, missing), (0, 0)]) if missing else blocks
+def checked_matrix(matrix: Any, format: Format, name: str) -> Any:
+    """`real_array`, whose rows must also be a multiple of the format's block."""
+    matrix = real_array(matrix, name)
+    if matrix.ndim == 0 or matrix.shape[-1] % format.block_size:
+        raise ArgumentError(
+            f"{format.name} needs rows that are a multiple of {format.block_size}, "
+            f"but {name} has shape {matrix.shape}. Choose a format with smaller blocks."
+        )
+    return matrix
+
+
+def check_range(values: np.ndarray, limit: float, format: Format, name: str) -> None:
+    """Refuse values that are not finite, or whose magnitude is above `limit`."""
+    magnitude = np.maximum(values.max(), -values.min())
+    if not np.isfinite(magnitude):
+        raise ArgumentError(f"Cannot encode {name}: it holds NaN or infinite values.")
+    if magnitude > limit:
+        raise ArgumentError(
+            f"Cannot encode {name} as {format.name}: it holds a magnitude of {magnitude:.6g}, "
+            f"and the format reaches {limit:.6g}. Keep it as BF16 or F32."
+        )
+
+
+def checked_importance(importance: Any, shape: tuple[int, ...], name: str) -> Any:
+    """Importance as float32 `[matrices, K]`, each row scaled to a maximum of 1.
+
+    A row of zeros becomes a row of ones.
+    """
+    importance = real_array(importance, f"the importance of {name}")
+    allowed = dict.fromkeys([shape[-1:], (*shape[:-2], shape[-1])])
+    if importance.shape not in [*allowed, (1, shape[-1])]:
+        raise ArgumentError(
+            f"The importance of {name} has shape {importance.shape}, but weights of shape "
+            f"{shape} need {' or '.join(map(str, allowed))}."
+        )
+    xp = np if isinstance(importance, np.ndarray) else jnp
+    if xp is np and not (np.isfinite(importance) & (importance >= 0)).all():
+        raise ArgumentError(f"The importance of {name} holds negative, NaN or infinite values.")
+    top = importance.max(-1, keepdims=True, initial=0)
+    relative = xp.where(top > 0, importance / xp.where(top > 0, top, 1), 1)
+    return xp.atleast_2d(relative.astype(np.float32))
+
+
+def run_all(task: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """Map `task` over `items` in threads. The first failure, in order, is raised.
+
+    A call from within such a thread runs serially, as every core is busy already.
+    """
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    if min(cores, len(items)) < 2 or threading.current_thread().name.startswith(_WORKER):
+        return list(map(task, items))
+    with ThreadPoolExecutor(cores, _WORKER) as pool:
+        return list(pool.map(task, items))
