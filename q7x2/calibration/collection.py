@@ -16,10 +16,10 @@ from q7x2.inference.head import head_inputs
 from q7x2.inference.layered import LayerWeights, StreamedModel, as_model
 from q7x2.inference.parts import ALL_EXPERTS, Inputs, Part
 from q7x2.inference.runner import Stream
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import EXPERTS_SUFFIX, HEAD, in_layer, layer_of
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import CannotResumeError, fingerprint
-from q7x2.io.stopping import keeping_interrupts
 from q7x2.models.expected import expected_tensors
 from q7x2.models.forward import forward
 from q7x2.models.model import Model

@@ -13,9 +13,9 @@ from q7x2.calibration.imatrix import Imatrix, sum_squares
 from q7x2.calibration.rounding import Target, round_parts
 from q7x2.errors import ArgumentError, naming_place
 from q7x2.inference.parts import WATCHING, Inputs, Part, Rows, inputs_of
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar
-from q7x2.io.stopping import keeping_interrupts
 from q7x2.io.tensor import Tensor
 from q7x2.models.layers.block import block
 from q7x2.models.taps import Request, tap

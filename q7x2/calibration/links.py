@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from q7x2.io.names import in_layer
-from q7x2.io.slices import Sliceable, SliceReader, slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed
 from q7x2.models.weights.wiring import Link, Wiring

@@ -16,8 +16,7 @@ import numpy as np
 from q7x2.inference.batches import scratch_array
 from q7x2.inference.layered import StreamedModel
 from q7x2.io.progress import progress_bar
-from q7x2.io.slices import slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Tensor, slice_reader
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
 from q7x2.models.loading import layer_tensors
 from q7x2.models.recipes import is_quantizable

@@ -18,8 +18,7 @@ from q7x2.calibration.hessians import sum_hessians
 from q7x2.inference.batches import scratch_array
 from q7x2.inference.parts import ALL_EXPERTS, Names, Part
 from q7x2.io.names import EXPERTS_SUFFIX
-from q7x2.io.slices import slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Tensor, slice_reader
 from q7x2.quants.formats.table import byte_count
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers import encode

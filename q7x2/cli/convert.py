@@ -107,8 +107,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_needs_no_recipe(options: argparse.Namespace) -> None:
-    from q7x2.io.locating import open_headers
-    from q7x2.io.recognising import is_peft
+    from q7x2.io.sources import is_peft, open_headers
 
     rule = (
         "one of --quant, --size and --plan is required, unless SOURCE is a PEFT adapter or a GGUF "

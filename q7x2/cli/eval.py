@@ -99,7 +99,7 @@ def _shared_chunks(options: argparse.Namespace) -> "np.ndarray":
 
 def _size(source: str, options: argparse.Namespace) -> int | None:
     """The bytes of a source's files, unless what is scored is not as they store it."""
-    from q7x2.io.locating import open_container
+    from q7x2.io.sources import open_container
 
     if options.quant is not None:
         return None

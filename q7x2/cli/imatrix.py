@@ -111,8 +111,8 @@ def _collect(options: argparse.Namespace) -> "q7x2.Imatrix":
     from q7x2.calibration.imatrix_job import Snapshots
     from q7x2.calibration.self_text import SELF, own_chunks
     from q7x2.calibration.text import as_whole_texts
-    from q7x2.io.locating import open_container
     from q7x2.io.resume import digest, fingerprint
+    from q7x2.io.sources import open_container
     from q7x2.lora.reading import adapter_files
     from q7x2.models.mapping.previewing import check_before_download
 

@@ -34,13 +34,13 @@ from q7x2.conversion.metadata import (
 from q7x2.conversion.options import Options
 from q7x2.errors import ArgumentError, SourceError, warn
 from q7x2.io.checkpoint import Checkpoint, open_checkpoint
+from q7x2.io.container import Container
 from q7x2.io.gguf.reader import plain_value
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.hub import origin_of
 from q7x2.io.names import EMBEDDING, HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.recognising import PEFT_CONFIG
-from q7x2.io.stored import Container
+from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.lora.adapter import Changes, LowRank, merged
 from q7x2.lora.factors import Lora

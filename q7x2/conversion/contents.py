@@ -9,12 +9,12 @@ from typing import Any
 from q7x2 import tokenizer
 from q7x2.conversion.metadata import general_keys
 from q7x2.errors import Error, SourceError, UnsupportedError, warn
+from q7x2.io import ollama
 from q7x2.io.checkpoint import Checkpoint, gguf_keys
+from q7x2.io.container import Container
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
-from q7x2.io.spellings import mlx, ollama, standardized
-from q7x2.io.spellings.prefixes import is_beside
-from q7x2.io.stored import Container
+from q7x2.io.spellings import has_shifted_norms, is_beside, standardized
 from q7x2.io.tensor import Tensor
 from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.bindings import Bindings, bind
@@ -157,7 +157,7 @@ def _with_drafts(bindings: Bindings, checkpoint: Checkpoint) -> Bindings:
     source = standardized(container, checkpoint.tensors)
     names = drafts.standard_names(source.own_names, source.beside, len(spec.layers))
     # MLX has no draft layers, so there is no telling whether a script has shifted their norms too.
-    if not names or mlx.has_shifted_norms(source.tensors, container):
+    if not names or has_shifted_norms(source.tensors, container):
         return bindings
     try:
         found = drafts.translated(family, bindings.settings, spec, names, checkpoint.tensors)

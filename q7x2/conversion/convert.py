@@ -21,11 +21,10 @@ from q7x2.conversion.write import Conversion, plan_files, summarize, write_files
 from q7x2.errors import ArgumentError, warn
 from q7x2.io.atomic import check_target
 from q7x2.io.checkpoint import Checkpoint
-from q7x2.io.gguf.split import Shard
-from q7x2.io.locating import needs_download
+from q7x2.io.gguf.writer import Shard
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.recognising import is_mmproj
-from q7x2.io.stopping import keeping_interrupts
+from q7x2.io.sources import is_mmproj, needs_download
 from q7x2.io.tensor import Tensor
 from q7x2.models.vision.bindings import bind_tower
 

@@ -15,11 +15,11 @@ from q7x2 import tokenizer
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.atomic import atomic_folder, atomic_write
 from q7x2.io.checkpoint import Checkpoint, gguf_keys, open_checkpoint, read_stop_tokens
+from q7x2.io.container import TensorInfo
 from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
-from q7x2.io.recognising import check_unrotated
 from q7x2.io.safetensors import write_safetensors
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.sources import check_unrotated
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import json_bytes, read_json
 from q7x2.models.mapping import pooling

@@ -14,9 +14,8 @@ from q7x2.conversion.overrides import check_edits
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.locating import open_container, open_headers
 from q7x2.io.paths import StrPath
-from q7x2.io.recognising import is_mmproj, is_peft
+from q7x2.io.sources import is_mmproj, is_peft, open_container, open_headers
 from q7x2.lora.reading import open_adapter
 from q7x2.models.mapping.bindings import bind
 from q7x2.models.vision.bindings import TowerBindings, bind_tower

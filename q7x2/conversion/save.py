@@ -17,11 +17,11 @@ from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.io.atomic import check_target
 from q7x2.io.checkpoint import Checkpoint, open_checkpoint
-from q7x2.io.gguf.split import plan_shards
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.stopping import keeping_interrupts
-from q7x2.io.streaming import TensorInfo
 from q7x2.io.tensor import Tensor, Values
 from q7x2.models.checks import check_model
 from q7x2.models.mapping.bindings import bind

@@ -12,7 +12,7 @@ from q7x2 import xla
 from q7x2.inference.layered import StreamedModel, float_bank, outer_weights
 from q7x2.inference.parts import WATCHING, Inputs, Part, Rows, inputs_of
 from q7x2.inference.runner import Stream
-from q7x2.io.slices import slice_reader
+from q7x2.io.tensor import slice_reader
 from q7x2.models.layers.head import head
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request, Taps

@@ -27,8 +27,7 @@ from q7x2.inference.parts import Rows, pulled_back
 from q7x2.io.checkpoint import Checkpoint, open_checkpoint
 from q7x2.io.names import EMBEDDING, EXPERTS_SUFFIX, HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.slices import Sliceable, SliceReader, slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 from q7x2.lora.factors import Lora
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
 from q7x2.models.layers.inputs import embed

@@ -1,1 +1,1 @@
-"""Reading and writing files: GGUF, safetensors, text, and what is printed to the terminal."""
+"""Files and streams: GGUF, safetensors, the Hub, text, atomic writes and the terminal."""

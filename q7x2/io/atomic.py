@@ -1,7 +1,7 @@
-"""Writes that happen whole or not at all.
+"""Atomic writes of files, sets of files and folders.
 
-Data goes to a draft in the target's folder, which is renamed to the target once it is on disk. On
-Linux (`O_TMPFILE`) a draft has no name until then, so even a killed process leaves nothing behind.
+Data goes to a temporary file beside the target, which is renamed once it is on disk. On Linux
+(`O_TMPFILE`) that file has no name until then, so even a killed process leaves nothing behind.
 """
 
 import errno
@@ -10,14 +10,14 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from q7x2.errors import OutputError
+from q7x2.io.interrupts import cleaning_up, uninterrupted
 from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.stopping import cleaning_up, uninterrupted
 
 _OWN_FILES = Path("/proc/self/fd")
 _REMEDIES = {
@@ -88,17 +88,18 @@ def atomic_files(
     inputs = tuple(inputs)
     targets = [check_target(path, overwrite=overwrite, inputs=inputs) for path in paths]
     with reported(", ".join(map(str, paths[:3]))), ExitStack() as cleanup:
-        drafts = [_Draft.opened(target, cleanup) for target in targets]
-        yield [draft.stream for draft in drafts]
-        for draft in drafts:
-            draft.sync()
+        temporaries = [_TemporaryFile(target, cleanup) for target in targets]
+        yield [temporary.stream for temporary in temporaries]
+        for temporary in temporaries:
+            temporary.stream.close()
+            os.fsync(temporary.file)
         with uninterrupted, ExitStack() as undo:
             if overwrite and len(targets) > 1:
                 for target in targets:
                     target.unlink(missing_ok=True)
-            for draft in reversed(drafts):
-                draft.publish(overwrite)
-                undo.callback(draft.target.unlink)
+            for temporary in reversed(temporaries):
+                temporary.publish(overwrite)
+                undo.callback(temporary.target.unlink)
             undo.pop_all()
         for parent in {target.parent for target in targets}:
             _sync_folder(parent)
@@ -123,58 +124,49 @@ def atomic_folder(
     """An empty folder to fill, which takes the place of `path` when the block ends."""
     inputs = tuple(inputs)
     target = check_target(path, overwrite=overwrite, inputs=inputs, folder=True)
-    draft, old = _hidden_beside(target), _hidden_beside(target)
+    temporary, old = _hidden_beside(target), _hidden_beside(target)
 
     def clean_up() -> None:
         if old.exists() and not target.exists():
             old.rename(target)
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
 
     with reported(path), cleaning_up(clean_up):
-        draft.mkdir()
-        yield draft
-        for entry in draft.rglob("*"):
+        temporary.mkdir()
+        yield temporary
+        for entry in temporary.rglob("*"):
             if entry.is_file():
                 with entry.open("r+b") as stream:
                     os.fsync(stream.fileno())
-        _sync_folder(draft)
+        _sync_folder(temporary)
         with uninterrupted:
             if check_target(path, overwrite=overwrite, inputs=inputs, folder=True).exists():
                 target.rename(old)
-            draft.rename(target)
+            temporary.rename(target)
         _sync_folder(target.parent)
 
 
-class _Draft:
-    """A file that is being written beside `target`, and that vanishes unless it is published."""
+class _TemporaryFile:
+    """A file that is being written beside `target`. `cleanup` removes it unless it is published."""
 
-    @classmethod
-    def opened(cls, target: Path, cleanup: ExitStack) -> "_Draft":
-        """A draft that `cleanup` closes and removes."""
-        hidden = _hidden_beside(target)
-        cleanup.enter_context(cleaning_up(partial(hidden.unlink, missing_ok=True)))
-        return cleanup.enter_context(closing(cls(target, hidden)))
-
-    def __init__(self, target: Path, hidden: Path) -> None:
-        self.target, self.hidden = target, hidden
+    def __init__(self, target: Path, cleanup: ExitStack) -> None:
+        self.target, self.hidden = target, _hidden_beside(target)
+        cleanup.enter_context(cleaning_up(partial(self.hidden.unlink, missing_ok=True)))
         descriptor = _open_nameless(target.parent)
         self.nameless = descriptor is not None
         self.file = io.FileIO(self.hidden if descriptor is None else descriptor, "x")
         # The file outlives the stream, which a caller or its wrapper may close.
         self.stream: BinaryIO = os.fdopen(self.file.fileno(), "wb", closefd=False)
+        cleanup.callback(self.close)
 
     def close(self) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
             self.stream.close()
         self.file.close()
 
-    def sync(self) -> None:
-        self.stream.close()
-        os.fsync(self.file)
-
     def publish(self, overwrite: bool) -> None:
-        """Give the draft the target's name."""
+        """Give the file the target's name."""
         if self.nameless:
             # A nameless file gets its name by a hard link from /proc. Passing any `src_dir_fd`
             # makes Python call linkat, which can do that. A link cannot replace a file, so to

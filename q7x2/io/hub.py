@@ -1,20 +1,24 @@
-"""Fetches the needed files of a Hugging Face repository, or finds them in the cache."""
+"""Models on the Hugging Face Hub: downloading their files, or reading only their headers."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
+
+import numpy as np
 
 from q7x2.deferred import deferred
 from q7x2.errors import Error, SourceError, warn
-from q7x2.io import listing
+from q7x2.io import model_files
+from q7x2.io.container import Container, MappedFile
+from q7x2.io.gguf.reader import open_gguf
 from q7x2.io.paths import reading
-from q7x2.io.remote import remote_files
-from q7x2.io.stored import MappedFile
+from q7x2.io.safetensors import safetensors_container
 from q7x2.io.terminal import printable
 
 T = TypeVar("T")
@@ -26,6 +30,10 @@ utils = deferred("huggingface_hub.utils")
 
 _TIMEOUT_SECONDS = 10  # to wait for the Hub before the cached copy is used
 _RETRIES = 3  # when the Hub is busy and there is no cached copy
+_BUSY = (408, 429, 500, 502, 503, 504)  # the statuses to retry; huggingface_hub 1.0 omits 429
+_FIRST_BYTES = 64 << 10  # holds the header of a shard with some 500 tensors
+_MAX_VALUE_BYTES = 4 << 20  # enough for a bias or a shape, which binding may look at
+_CONCURRENT_REQUESTS = 8
 _MAIN = "main"
 _SITE = re.compile(r"hf://|(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
 _REVISION = r"refs/pr/\d+|\w[\w.%+-]*"
@@ -39,7 +47,7 @@ _SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)$")
 # The files besides the weights that a model needs: its settings, and its tokenizer and templates.
 _SETTINGS_FILE = re.compile(
     r"(?!tokenizer)\w*config\.json|modules\.json|config_sentence_transformers\.json|"
-    r"\d+_Pooling/config\.json|" + re.escape(listing.INDEX)
+    r"\d+_Pooling/config\.json|" + re.escape(model_files.INDEX)
 )
 _TOKENIZER_FILE = re.compile(
     r"(tokenizer\w*config|tokenizer|tekken|vocab|added_tokens|special_tokens_map|chat_template)"
@@ -68,7 +76,9 @@ class HubId:
         revision = unquote(match["revision"] or match["last"] or _MAIN)
         tag = None if match["tag"] == "latest" else match["tag"]  # Ollama's word for no tag
         file = unquote(match["file"]) if match["file"] and site else match["file"]
-        return HubId(match["repo"], file, tag, revision) if listing.is_inside(revision) else None
+        return (
+            HubId(match["repo"], file, tag, revision) if model_files.is_inside(revision) else None
+        )
 
 
 def names_the_hub(text: str) -> bool:
@@ -76,51 +86,46 @@ def names_the_hub(text: str) -> bool:
     return _SITE.match(text) is not None
 
 
-@dataclass(frozen=True)
-class Preview:
-    """A model in a repository, of which only the small files are downloaded.
-
-    Attributes:
-        path: The folder of a safetensors model, or where a GGUF's first file would be.
-        files: The files of weights, by the paths that they would have.
-        index: The safetensors index, if there is one.
-        unfetched: The names of the tokenizer's files, if those were left out too.
-    """
-
-    path: Path
-    files: dict[Path, MappedFile]
-    index: dict[str, str]
-    unfetched: tuple[str, ...] = ()
-
-
 def fetch(hub_id: HubId, *, weights: bool = True) -> Path:
     """The local folder or GGUF file of a Hub id, downloaded or updated as needed.
 
     If the Hub cannot be reached, a complete copy in the cache is used.
     """
-    return _asking_the_hub(hub_id, weights, partial(_select, hub_id, weights))
+    return _with_cache_fallback(hub_id, weights, partial(_select, hub_id, weights))
 
 
-def preview(hub_id: HubId, *, tokenizer: bool) -> Preview | Path:
-    """As `fetch`, but the weights stay on the Hub. A path is that of a copy in the cache."""
+def preview(hub_id: HubId, *, tokenizer: bool) -> Container | Path:
+    """The model with its weights left on the Hub or, if those are cached, what `fetch` gives."""
 
-    def look(names: list[str], download: Download) -> Preview:
-        read_range = partial(_read_range, hub_id)
-        if _is_gguf(hub_id, names):
-            files, folder = _gguf_files(hub_id, names), download([])
-            return Preview(folder / files[0], remote_files(folder, files, read_range), {})
-        small = _small_files(hub_id, names)
+    def open_remote(names: list[str], download: Download) -> Container | Path:
+        is_gguf = _is_gguf(hub_id, names)
+        small = [] if is_gguf else _small_files(hub_id, names)
         wanted = [name for name in small if tokenizer or _SETTINGS_FILE.fullmatch(name)]
-        folder, left = download(wanted), tuple(name for name in small if name not in wanted)
-        files, index = listing.safetensors_weights(folder, names, hub_id.repo)
-        return Preview(folder, remote_files(folder, files, read_range), index, left)
+        folder = download(wanted)
+        if is_gguf:
+            weights = _gguf_files(hub_id, names)
+        else:
+            weights, index = model_files.safetensors_weights(folder, names, hub_id.repo)
+        if all((folder / name).exists() for name in weights):
+            return _select(hub_id, True, names, download)
 
-    return _asking_the_hub(hub_id, True, look)
+        def open_file(name: str) -> MappedFile:
+            path = folder / name
+            return MappedFile(path) if path.exists() else _RemoteFile(path, hub_id, name)
+
+        with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
+            files = dict(zip(weights, pool.map(open_file, weights), strict=True))
+        if is_gguf:
+            return open_gguf(folder / weights[0], {file.path: file for file in files.values()})
+        unfetched = tuple(name for name in small if name not in wanted)
+        return replace(safetensors_container(folder, files, index), unfetched=unfetched)
+
+    return _with_cache_fallback(hub_id, True, open_remote)
 
 
 def is_cached(hub_id: HubId) -> bool:
     """Whether the cache has the model's weights, at the commit that was last seen."""
-    return _from_cache(hub_id, True, _Cache(hub_id).snapshot) is not None
+    return _from_cache(hub_id, True, _cached_snapshot(hub_id)) is not None
 
 
 def cache_folder() -> Path:
@@ -133,21 +138,20 @@ def origin_of(folder: Path) -> HubId | None:
     return HubId(f"{match[1]}/{match[2]}", revision=match[3]) if match else None
 
 
-def _asking_the_hub(
+def _with_cache_fallback(
     hub_id: HubId, weights: bool, use: Callable[[list[str], Download], T]
 ) -> T | Path:
     """What `use` makes of the repository's files or, without the Hub, the path of a cached copy."""
-    cache = _Cache(hub_id)
-    cached = _from_cache(hub_id, weights, cache.snapshot)
+    cached = _from_cache(hub_id, weights, _cached_snapshot(hub_id))
     try:
         commit, names = _list_files(hub_id, retries=0 if cached else _RETRIES)
-        return use(names, partial(_download, hub_id, cache, commit))
+        return use(names, partial(_download, hub_id, commit))
     except Error:
         raise
     except Exception as error:  # the HTTP client and its errors vary with huggingface_hub's version
         if cached is not None:
             return cached
-        for snapshot in cache.earlier_snapshots():
+        for snapshot in _earlier_snapshots(hub_id):
             if (path := _from_cache(hub_id, weights, snapshot)) is not None:
                 warn(
                     f"The latest commit of {hub_id.repo} cannot be fetched, so the cached commit "
@@ -157,69 +161,48 @@ def _asking_the_hub(
         raise SourceError(_explain(hub_id, error)) from error
 
 
-class _Cache:
-    """A repository in huggingface_hub's cache, which has a folder for each commit that it saw."""
-
-    def __init__(self, hub_id: HubId) -> None:
-        name = "--".join(["models", *hub_id.repo.split("/")])
-        self._folder = cache_folder() / name
-        self._revision = hub_id.revision
-
-    @property
-    def snapshot(self) -> Path:
-        """The folder of the commit that the revision stood for when last asked, if it exists."""
-        return self.snapshot_of(self._commits().get(self._revision, self._revision))
-
-    def snapshot_of(self, commit: str) -> Path:
-        return self._folder / "snapshots" / commit
-
-    def earlier_snapshots(self) -> list[Path]:
-        """Folders that the main branch may have stood for before, newest first.
-
-        Fetching any one file moves the branch on, and leaves the other files in the old folder.
-        """
-        if self._revision != _MAIN:
-            return []
-        named = self._commits().values()
-        unnamed = [path for path in self._folder.glob("snapshots/*") if path.name not in named]
-        return sorted(unnamed, key=lambda path: path.stat().st_mtime, reverse=True)
-
-    def _commits(self) -> dict[str, str]:
-        refs = self._folder / "refs"
-        with reading(refs):
-            files = filter(Path.is_file, refs.rglob("[!.]*"))  # not .DS_Store
-            return {file.relative_to(refs).as_posix(): file.read_text().strip() for file in files}
-
-
-def _download(hub_id: HubId, cache: _Cache, commit: str, files: list[str]) -> Path:
-    for file in files:
-        if not (cache.snapshot.name == commit and (cache.snapshot / file).exists()):
-            huggingface_hub.hf_hub_download(hub_id.repo, file, revision=hub_id.revision)
-    if not all((cache.snapshot / file).exists() for file in files):
-        raise SourceError(f"{hub_id.repo} changed during the download. Try again.")
-    return cache.snapshot if files else cache.snapshot_of(commit)
-
-
-def _read_range(hub_id: HubId, name: str, offset: int, count: int) -> tuple[bytes, int]:
-    """Some bytes of a file on the Hub, and the size of the whole file."""
-    url = huggingface_hub.hf_hub_url(hub_id.repo, name, revision=hub_id.revision)
-    wanted = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-    options = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "max_retries": _RETRIES}
-    headers = utils.build_hf_headers() | wanted
+def _cached_snapshot(hub_id: HubId) -> Path | None:
+    """The cache's folder for the commit that the revision last resolved to, however incomplete."""
     try:
-        with utils.http_stream_backoff("GET", url, headers=headers, **options) as response:
-            utils.hf_raise_for_status(response)
-            if response.status_code == HTTPStatus.PARTIAL_CONTENT:
-                return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
-            # HTTP lets a server, such as a mirror, answer with the whole file. Stop it early.
-            data, position = b"", 0
-            for piece in response.iter_bytes():
-                data += piece[max(offset - position, 0) : offset + count - position]
-                if (position := position + len(piece)) >= offset + count:
-                    break
-            return data, int(response.headers["Content-Length"])
-    except Exception as error:  # as in `_asking_the_hub`, which may have returned by now
-        raise SourceError(_explain(hub_id, error)) from error
+        folder = huggingface_hub.snapshot_download(
+            hub_id.repo, revision=hub_id.revision, ignore_patterns="*", local_files_only=True
+        )
+    except (OSError, ValueError):  # the second, for a name that no repository can have
+        return None
+    return Path(folder)
+
+
+def _repo_folder(hub_id: HubId) -> Path:
+    return cache_folder() / f"models--{hub_id.repo.replace('/', '--')}"
+
+
+def _earlier_snapshots(hub_id: HubId) -> list[Path]:
+    """Folders that the main branch may have stood for before, newest first.
+
+    Asking for any one file moves the branch on, and leaves the other files in the old folder.
+    `scan_cache_dir` omits the whole repository if that request left the new commit without a file.
+    """
+    if hub_id.revision != _MAIN:
+        return []
+    folder = _repo_folder(hub_id)
+    with reading(folder / "refs"):
+        refs = filter(Path.is_file, folder.glob("refs/**/[!.]*"))  # not .DS_Store
+        named = {ref.read_text().strip() for ref in refs}
+    unnamed = [path for path in folder.glob("snapshots/*") if path.name not in named]
+    return sorted(unnamed, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def _download(hub_id: HubId, commit: str, names: list[str]) -> Path:
+    if not names:
+        return _repo_folder(hub_id) / "snapshots" / commit
+    for name in names:
+        cached = huggingface_hub.try_to_load_from_cache(hub_id.repo, name, revision=hub_id.revision)
+        if not (isinstance(cached, str) and commit in Path(cached).parts):
+            huggingface_hub.hf_hub_download(hub_id.repo, name, revision=hub_id.revision)
+    folder = _cached_snapshot(hub_id)
+    if folder is None or not all((folder / name).exists() for name in names):
+        raise SourceError(f"{hub_id.repo} changed during the download. Try again.")
+    return folder
 
 
 def _list_files(hub_id: HubId, retries: int) -> tuple[str, list[str]]:
@@ -231,14 +214,19 @@ def _list_files(hub_id: HubId, retries: int) -> tuple[str, list[str]]:
         headers=utils.build_hf_headers(),
         timeout=_TIMEOUT_SECONDS,
         max_retries=retries,
+        retry_on_status_codes=_BUSY,
         retry_on_exceptions=(),  # without a connection, say so at once
     )
     utils.hf_raise_for_status(response)
     info = huggingface_hub.ModelInfo(**response.json())
-    return info.sha, [f.rfilename for f in info.siblings or () if listing.is_inside(f.rfilename)]
+    return info.sha, [
+        f.rfilename for f in info.siblings or () if model_files.is_inside(f.rfilename)
+    ]
 
 
-def _from_cache(hub_id: HubId, weights: bool, folder: Path) -> Path | None:
+def _from_cache(hub_id: HubId, weights: bool, folder: Path | None) -> Path | None:
+    if folder is None:
+        return None
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     try:
         return _select(hub_id, weights, names, lambda files: folder)
@@ -254,44 +242,96 @@ def _select(hub_id: HubId, weights: bool, names: list[str], download: Download) 
     folder = download(small := _small_files(hub_id, names))
     if not weights:
         return folder
-    files, _ = listing.safetensors_weights(folder, names, hub_id.repo)
+    files, _ = model_files.safetensors_weights(folder, names, hub_id.repo)
     return download(small + files)
 
 
 def _is_gguf(hub_id: HubId, names: list[str]) -> bool:
-    gguf_only = listing.gguf_models(names) and not listing.safetensors_files(names)
-    return bool(hub_id.file or hub_id.tag or gguf_only)
+    return bool(hub_id.file or hub_id.tag) or model_files.has_only_gguf(names)
 
 
 def _small_files(hub_id: HubId, names: list[str]) -> list[str]:
     """The files that go with a safetensors model's weights."""
     small = [n for n in names if _SETTINGS_FILE.fullmatch(n) or _TOKENIZER_FILE.fullmatch(n)]
-    if not listing.safetensors_files(names):
-        listing.refuse_parts(names, hub_id.repo)
-    if not small and not listing.safetensors_files(names):
-        raise SourceError(f"{hub_id.repo} holds no safetensors or GGUF model. Check the name.")
+    if not model_files.safetensors_files(names):
+        model_files.refuse_parts(names, hub_id.repo)
+        if not small:
+            raise SourceError(f"{hub_id.repo} holds no safetensors or GGUF model. Check the name.")
     return [*small, CARD] if CARD in names else small
 
 
 def _gguf_files(hub_id: HubId, names: list[str]) -> list[str]:
-    models = listing.gguf_models(names)
-    if hub_id.file is not None and hub_id.file in names:
-        key = listing.model_key(hub_id.file)
-        return sorted(name for name in names if listing.model_key(name) == key)
+    models = model_files.gguf_models(names)
+    if hub_id.file in names:
+        key = model_files.model_key(hub_id.file)
+        return sorted(name for name in names if model_files.model_key(name) == key)
     # Whole words only: Q2_K is neither IQ2_K nor Q2_K_L.
     wanted = re.escape(hub_id.file or hub_id.tag or "")
     word = re.compile(rf"(?<![a-z0-9]){wanted}(?!\w)", re.IGNORECASE)
-    if hub_id.file is not None:
-        matches = {}
-    elif hub_id.tag is not None:
-        matches = {first: files for first, files in models.items() if word.search(first)}
-    else:
-        matches = models
-    if not matches:
-        listing.refuse_parts(list(filter(word.search, names)), hub_id.repo)
-        remedy = listing.choices(models, hub_id.repo) if models else "It has no GGUF files at all."
+    matches = {first: files for first, files in models.items() if not wanted or word.search(first)}
+    if hub_id.file or not matches:
+        model_files.refuse_parts(list(filter(word.search, names)), hub_id.repo)
+        remedy = model_files.choices(models, hub_id.repo)
         raise SourceError(f"{hub_id.repo} has no GGUF {hub_id.file or hub_id.tag!r}. {remedy}")
-    return listing.only_gguf_model(matches, hub_id.repo)
+    return model_files.only_gguf_model(matches, hub_id.repo)
+
+
+class _RemoteFile(MappedFile):
+    """A file that would be downloaded to `path`. The usual parsers read it by range requests.
+
+    huggingface_hub's `parse_safetensors_file_metadata` reads no GGUF and tells no file's size.
+    """
+
+    is_remote = True
+
+    def __init__(self, path: Path, hub_id: HubId, name: str) -> None:
+        self.path, self._hub_id, self._name = path, hub_id, name
+        self._start, self.size = _read_range(hub_id, name, 0, _FIRST_BYTES)
+        self._check_head(self._start)
+
+    def buffer(self, least: int | None = None) -> Any:
+        wanted, held = min(self.size if least is None else least, self.size), len(self._start)
+        if wanted > held:
+            # A GGUF does not say how long its header is, so read ahead to keep requests few.
+            end = min(max(wanted, held + held // 2, 1 << 20), self.size)
+            self._start += self._read_exactly(held, end - held)
+        return self._start
+
+    def view(self, offset: int, size: int) -> np.ndarray:
+        if size > _MAX_VALUE_BYTES:
+            raise SourceError(f"{self.path} is not downloaded, and its weights are needed.")
+        return np.frombuffer(self._read_exactly(offset, size) if size else b"", np.uint8)
+
+    def _read_exactly(self, offset: int, count: int) -> bytes:
+        data, size = _read_range(self._hub_id, self._name, offset, count)
+        if (len(data), size) != (count, self.size):
+            raise SourceError(f"{self._name} changed on the Hub while it was read. Try again.")
+        return data
+
+
+def _read_range(hub_id: HubId, name: str, offset: int, count: int) -> tuple[bytes, int]:
+    """Some bytes of a file on the Hub, or fewer at its end, and the size of the whole file.
+
+    `HfFileSystem` would add API requests, and gives the wrong bytes if a server ignores `Range`.
+    """
+    url = huggingface_hub.hf_hub_url(hub_id.repo, name, revision=hub_id.revision)
+    wanted = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+    headers, timeout = utils.build_hf_headers() | wanted, constants.HF_HUB_DOWNLOAD_TIMEOUT
+    options = {"timeout": timeout, "max_retries": _RETRIES, "retry_on_status_codes": _BUSY}
+    try:
+        with utils.http_stream_backoff("GET", url, headers=headers, **options) as response:
+            utils.hf_raise_for_status(response)
+            if response.status_code == HTTPStatus.PARTIAL_CONTENT:
+                return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
+            # HTTP lets a server, such as a mirror, answer with the whole file. Stop it early.
+            data, position = b"", 0
+            for piece in response.iter_bytes():
+                data += piece[max(offset - position, 0) : offset + count - position]
+                if (position := position + len(piece)) >= offset + count:
+                    break
+            return data, int(response.headers["Content-Length"])
+    except Exception as error:  # as in `_with_cache_fallback`, which may have returned by now
+        raise SourceError(_explain(hub_id, error)) from error
 
 
 def _explain(hub_id: HubId, error: Exception) -> str:

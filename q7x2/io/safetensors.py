@@ -1,9 +1,7 @@
-"""Opens a safetensors file or folder, memory-mapped.
+"""Reading safetensors files and folders by memory map, and writing them a tensor at a time.
 
-The `safetensors` library is not used because it copies each tensor, and cannot give bfloat16 or
-float8 as NumPy arrays.
-
-Writes safetensors one tensor at a time; the `safetensors` library needs them all in memory.
+The `safetensors` library copies each tensor, cannot give bfloat16 or float8 as NumPy arrays, and
+needs all tensors in memory to write them.
 """
 
 import json
@@ -15,26 +13,31 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from q7x2.errors import ArgumentError, SourceError
-from q7x2.io import listing
-from q7x2.io.paths import expand_home
-from q7x2.io.stored import Container, MappedFile, StoredTensor, check_extents
-from q7x2.io.streaming import TensorInfo, check_finished, check_names, write_all, write_next
+from q7x2.io import model_files
+from q7x2.io.container import (
+    Container,
+    MappedFile,
+    StoredTensor,
+    TensorInfo,
+    check_extents,
+    check_names,
+    write_tensors,
+)
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.text import parse_json, read_json
 from q7x2.quants.formats import table
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_METADATA = "__metadata__"
 
 
-def open_safetensors(path: str | os.PathLike[str]) -> Container:
+def open_safetensors(path: StrPath) -> Container:
     """Open the model in a folder, or one file. A config.json beside it becomes the metadata."""
-    source = expand_home(path)
-    index: Mapping[str, str] = {}
-    if os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        folder = source
-        names, index = listing.safetensors_weights(folder, listing.file_names(folder), str(folder))
-    else:
-        folder, names = source.parent, [source.name]
-    return safetensors_container(folder, {name: MappedFile(folder / name) for name in names}, index)
+    path = expand_home(path)
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return safetensors_container(path.parent, {path.name: MappedFile(path)}, {})
+    names, index = model_files.safetensors_weights(path, model_files.file_names(path), str(path))
+    return safetensors_container(path, {name: MappedFile(path / name) for name in names}, index)
 
 
 def safetensors_container(
@@ -58,8 +61,8 @@ def safetensors_container(
     for tensor_name, name in index.items():
         if tensor_name not in tensors:
             raise SourceError(
-                f"{folder / listing.INDEX} puts tensor {tensor_name!r} in {name!r}, which lacks "
-                "it. Download the model again."
+                f"{folder / model_files.INDEX} puts tensor {tensor_name!r} in {name!r}, which "
+                "lacks it. Download the model again."
             )
 
     config = folder / "config.json"
@@ -92,7 +95,7 @@ def _parse_header(file: MappedFile) -> tuple[dict[str, str], list[StoredTensor]]
     except UnicodeDecodeError:
         raise file.damaged("its header is not UTF-8") from None
 
-    strings = header.pop("__metadata__", None) or {}
+    strings = header.pop(_METADATA, None) or {}
     if not isinstance(strings, dict) or not all(isinstance(s, str) for s in strings.values()):
         raise file.damaged("its __metadata__ is not a table of strings")
     file.check_limit("the tensor count", len(header), table.MAX_TENSORS)
@@ -118,21 +121,14 @@ def _tensor(file: MappedFile, start: int, name: str, entry: Any) -> StoredTensor
     return StoredTensor(name, format, shape, nbytes, file, start + begin)
 
 
-_METADATA = "__metadata__"
-
-
 def write_safetensors(
     stream: BinaryIO,
     infos: Sequence[TensorInfo],
     data: Iterable[np.ndarray],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Writes a safetensors file, taking one array from `data` for each of `infos` in turn."""
-    write_all(stream, _header(infos, metadata or {}))
-    arrays = iter(data)
-    for info in infos:
-        write_next(stream, info, arrays)
-    check_finished(arrays)
+    """Write a safetensors file, taking one array from `data` for each of `infos` in turn."""
+    write_tensors(stream, _header(infos, metadata or {}), infos, data)
 
 
 def _header(infos: Sequence[TensorInfo], metadata: Mapping[str, str]) -> bytes:

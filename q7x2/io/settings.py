@@ -1,6 +1,6 @@
 """Typed access to a model's settings: a GGUF's keys, or a config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,7 +98,7 @@ class Settings:
     def error(self, problem: str) -> SourceError:
         return SourceError(f"{self.origin} {problem}. Correct it, or download the model again.")
 
-    def _get(self, key: str, default: Any, is_valid: Any, expected: str) -> Any:
+    def _get(self, key: str, default: Any, is_valid: Callable[[Any], bool], expected: str) -> Any:
         name = self.full_name(key)
         value = self.values.get(name)
         if value is None:

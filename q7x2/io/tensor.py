@@ -1,10 +1,11 @@
-"""A tensor that is described now and read later.
+"""A lazy tensor, which is read whole or in slices, such as one expert or some rows.
 
-Only the methods that touch values load JAX, so that a report from headers starts at once.
+Only the code that touches values imports JAX, so that a report from headers starts at once.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Union
@@ -13,9 +14,8 @@ import numpy as np
 
 from q7x2 import quants
 from q7x2.errors import ArgumentError, SourceError
-from q7x2.io.slices import Encoding, Sliceable
-from q7x2.io.stored import StoredTensor
-from q7x2.quants.formats.table import DTYPES
+from q7x2.io.container import StoredTensor
+from q7x2.quants.formats.table import DTYPES, byte_count
 
 if TYPE_CHECKING:
     from jax.typing import ArrayLike
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 Values = Union[np.ndarray, "QuantizedArray"]
 FLOAT_FORMATS = ("F32", "F16", "BF16")
+SLAB_WEIGHTS = 1 << 25  # the most of a large matrix that is held in float32 at once
+
+Index = int | slice | np.ndarray  # along the first axis; an array only for a matrix
+SliceReader = Callable[[Index], np.ndarray]
 
 
 class MisshapenError(SourceError):
@@ -170,9 +174,83 @@ class Tensor:
         return quants.array.from_dense(values)
 
     def encoded(self, format: str, name: str, importance: np.ndarray | None = None) -> Tensor:
-        """The tensor in a GGUF format. It is quantized when read, unless it has that format."""
+        """The tensor in a GGUF format. It is quantized when read, unless it has that format.
+
+        Rows are quantized independently, so a slice needs only its own. A large tensor that must
+        be dequantized or assembled is taken in slabs.
+        """
         if format == self.format and self.has_blocks:
             return self
-        encoding = Encoding(self, format, name, importance)
-        tensor = Tensor.from_blocks(format, self.shape, encoding.blocks, self.sources)
-        return replace(tensor, read=Sliceable(tensor.read, encoding.open_reader))
+        shape = self.shape
+
+        def encode(values: np.ndarray, index: Index) -> np.ndarray:
+            weights = importance
+            if weights is not None and shape[:-2] and weights.shape[:-1] == shape[:-2]:
+                weights = weights[index]
+            return quants.quantizers.encode(values, format, weights, name=f"tensor {name!r}")
+
+        def read_blocks() -> np.ndarray:
+            is_computed = self.is_quantized or isinstance(self.read, Sliceable)
+            if not is_computed or len(shape) < 2 or math.prod(shape) <= SLAB_WEIGHTS:
+                return encode(self.floats(), slice(None))
+            read, step = slice_reader(self), max(1, SLAB_WEIGHTS // math.prod(shape[1:]))
+            blocks = np.empty((*shape[:-1], byte_count(name, format, shape[-1:])), np.uint8)
+            for slab in (slice(start, start + step) for start in range(0, shape[0], step)):
+                blocks[slab] = encode(read(slab), slab)
+            return blocks
+
+        def open_reader() -> SliceReader:
+            read = slice_reader(self)
+            return lambda index: _decode(encode(read(index), index), format)
+
+        tensor = Tensor.from_blocks(format, shape, read_blocks, self.sources)
+        return replace(tensor, read=Sliceable(tensor.read, open_reader))
+
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Sliceable:
+    """A `Tensor.read` for values that are assembled as they are read, and not memory-mapped.
+
+    It also knows how to make only a slice. A transformation that replaces `read` drops that too.
+    """
+
+    read_whole: Callable[[], Values]
+    open_reader: Callable[[], SliceReader]
+
+    def __call__(self) -> Values:
+        return self.read_whole()
+
+
+def slice_reader(tensor: Tensor) -> SliceReader:
+    """A function that gives `tensor.floats()[index]`.
+
+    A tensor that lies in a file stays there. One that is computed is computed once, and held for
+    as long as the function is, unless it is `Sliceable`.
+    """
+    if isinstance(tensor.read, Sliceable):
+        return tensor.read.open_reader()
+    if tensor.is_quantized and tensor.read_blocks is not None:
+        blocks = tensor.read_blocks()
+        return lambda index: quants.codec.decode_in_pieces(blocks[index], tensor.format)
+    values = tensor.read()
+    if isinstance(values, np.ndarray):
+        return values.__getitem__
+
+    def read_packed(index: Index) -> np.ndarray:
+        if values.ndim > 2:
+            return np.asarray(quants.array.dequantize(values[index]))
+        rows = np.arange(values.shape[0])[index]
+        picked = quants.array.take_rows(values, rows.ravel())
+        return np.asarray(quants.array.dequantize(picked)).reshape(*rows.shape, -1)
+
+    return read_packed
+
+
+def _decode(blocks: np.ndarray, format: str) -> np.ndarray:
+    if format in DTYPES:
+        return blocks.view(DTYPES[format])
+    return quants.codec.decode_in_pieces(blocks, format)

@@ -8,8 +8,7 @@ import numpy as np
 
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.io.names import EMBEDDING, HEAD
-from q7x2.io.slices import Sliceable, SliceReader, slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 
 _ROWS_AT_ONCE = 1024  # so that no product is as large as its matrix
 

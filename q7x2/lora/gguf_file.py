@@ -7,11 +7,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from q7x2.errors import SourceError, UnsupportedError, warn
+from q7x2.io.container import Container, StoredTensor, TensorInfo
 from q7x2.io.gguf.rebalanced import check_marks, mark_keys
 from q7x2.io.gguf.writer import write_gguf
 from q7x2.io.names import EMBEDDING
-from q7x2.io.stored import Container, StoredTensor
-from q7x2.io.streaming import TensorInfo
 
 SUFFIXES = (".lora_a", ".lora_b")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from q7x2.errors import SourceError, UnsupportedError
-from q7x2.io.recognising import PEFT_CONFIG
+from q7x2.io.container import Container
 from q7x2.io.settings import Settings
-from q7x2.io.stored import Container
+from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import read_json
 

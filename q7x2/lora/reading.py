@@ -14,12 +14,18 @@ import numpy as np
 
 from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError, naming_place, warn
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container, StoredTensor
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.locating import hub_id_of, open_container, open_headers
 from q7x2.io.names import EMBEDDING, HEAD, layer_of
 from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.recognising import PEFT_CONFIG, PEFT_WEIGHTS, is_peft
-from q7x2.io.stored import Container, StoredTensor
+from q7x2.io.sources import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    hub_id_of,
+    is_peft,
+    open_container,
+    open_headers,
+)
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json
 from q7x2.lora.adapter import Changes, LowRank, for_another_model, merged

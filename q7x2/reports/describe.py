@@ -12,11 +12,11 @@ from typing import Any
 import q7x2
 from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container
 from q7x2.io.display import counted
 from q7x2.io.gguf.imatrix_file import is_imatrix, read_imatrix
-from q7x2.io.locating import hub_id_of, locate, open_container, open_headers
 from q7x2.io.paths import StrPath
-from q7x2.io.stored import Container
+from q7x2.io.sources import hub_id_of, locate, open_container, open_headers
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.mapping.bindings import Bindings, bind

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from q7x2.io.container import Container
 from q7x2.io.names import layer_of
-from q7x2.io.stored import Container
 
 # A report's field, its GGUF key, and its spellings in config.json.
 _DIMENSIONS = (

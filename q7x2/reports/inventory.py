@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import q7x2
 from q7x2.deferred import deferred
-from q7x2.io.stored import Container
+from q7x2.io.container import Container
 from q7x2.io.tensor import Tensor
 
 

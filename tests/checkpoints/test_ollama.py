@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import q7x2
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.io.streaming import TensorInfo
 from q7x2.tokenizer import to_gguf
 from tests.support.families import assert_same_model, bound, write_case
 from tests.support.families import folder_of as folder_of

@@ -4,8 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from q7x2.io import slices
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Sliceable, Tensor, slice_reader
 from q7x2.quants.quantizers import encode
 from tests.support.families import bound
 from tests.support.families import folder_of as folder_of
@@ -23,15 +22,15 @@ def test_slices_are_those_of_the_whole_tensor(name, folder_of):
         gguf.dequantize(blocks, Q8_0),
     )
     for index in INDICES:
-        np.testing.assert_array_equal(slices.slice_reader(floats)(index), floats.floats()[index])
+        np.testing.assert_array_equal(slice_reader(floats)(index), floats.floats()[index])
         for each in (stored, floats.encoded("Q8_0", name), Tensor.held(stored.packed(), name)):
-            np.testing.assert_array_equal(slices.slice_reader(each)(index), rounded[index])
+            np.testing.assert_array_equal(slice_reader(each)(index), rounded[index])
 
 
 def test_experts_are_quantized_in_slabs_with_their_own_importance(monkeypatch):
     random = np.random.default_rng(0)
     values, importance = random.standard_normal((5, 8, 64), "f4"), random.random((5, 64), "f4")
-    read = slices.Sliceable(lambda: pytest.fail("It was read whole."), lambda: values.__getitem__)
-    monkeypatch.setattr(slices, "SLAB_WEIGHTS", 2 * 8 * 64)
+    read = Sliceable(lambda: pytest.fail("It was read whole."), lambda: values.__getitem__)
+    monkeypatch.setattr("q7x2.io.tensor.SLAB_WEIGHTS", 2 * 8 * 64)
     found = replace(Tensor.held(values, "w"), read=read).encoded("Q4_0", "w", importance).blocks()
     np.testing.assert_array_equal(found, encode(values, "Q4_0", importance))

@@ -22,14 +22,14 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 # Reading a tensor never returns to Python, like a long call into XLA. Drafts have names, as they
 # do on file systems without O_TMPFILE.
 STUCK = """
-import ctypes, signal, sys, q7x2.cli, q7x2.io.atomic, q7x2.io.stored
+import ctypes, signal, sys, q7x2.cli, q7x2.io.atomic, q7x2.io.container
 
 def read(self):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     print("stuck", flush=True)
     ctypes.CDLL(None).sleep(3600)
 
-q7x2.io.stored.StoredTensor.read = read
+q7x2.io.container.StoredTensor.read = read
 q7x2.io.atomic._open_nameless = lambda folder: None
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(q7x2.cli.main())

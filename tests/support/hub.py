@@ -20,6 +20,7 @@ class FakeHub(ThreadingHTTPServer):
 
     `failure` answers every request. `once` has a status for the first request with a word in it.
     `fetched` names the files that were asked for whole, and `sent` counts all bodies' bytes.
+    `requests` lists each request's method and path.
     """
 
     def __init__(self, root):
@@ -28,10 +29,11 @@ class FakeHub(ThreadingHTTPServer):
         self.remote.mkdir()
         self.commits, self.fetched = {"main": "a" * 40}, set()
         self.failure, self.once = None, {}
-        self.serves_ranges, self.sent = True, 0
+        self.serves_ranges, self.sent, self.requests = True, 0, []
 
     def answer(self, method, path, wanted):
         """The status, headers and body."""
+        self.requests.append((method, path))
         if self.failure:
             status, code = self.failure
             return status, {"X-Error-Code": code, "Retry-After": 0}, b""

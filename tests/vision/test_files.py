@@ -11,8 +11,8 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.io.gguf.split import plan_shards, save_gguf
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards, save_gguf
 from q7x2.models.vision.bindings import bind_tower
 from tests.support.conversion import formats_of, keys_of
 from tests.support.families import rewritten

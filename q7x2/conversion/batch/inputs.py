@@ -11,10 +11,10 @@ from q7x2.conversion.contents import only_describes, source_files
 from q7x2.conversion.plan import MAKING_KEYS
 from q7x2.errors import OutputError
 from q7x2.io import hub
-from q7x2.io.locating import open_container
+from q7x2.io.container import Container
 from q7x2.io.paths import StrPath
 from q7x2.io.resume import Identity, digest, fingerprint, identify, stamp
-from q7x2.io.stored import Container
+from q7x2.io.sources import open_container
 from q7x2.io.text import read_json
 from q7x2.lora.reading import open_adapter
 

@@ -13,8 +13,8 @@ from q7x2.conversion.options import FormatRequest, Options
 from q7x2.conversion.write import Conversion
 from q7x2.errors import Error
 from q7x2.io.hub import cache_folder
-from q7x2.io.locating import open_headers
 from q7x2.io.paths import StrPath
+from q7x2.io.sources import open_headers
 
 _FORMAT_KEYS = ("size", "plan", "pure", "tensor_types", "output_type", "embedding_type")
 

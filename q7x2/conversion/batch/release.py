@@ -18,9 +18,9 @@ from q7x2.inference.evaluation import evaluate_streamed
 from q7x2.inference.layered import open_streamed
 from q7x2.io.atomic import atomic_write
 from q7x2.io.checkpoint import load_tokenizer
-from q7x2.io.locating import open_container
 from q7x2.io.paths import reading
 from q7x2.io.resume import digest, fingerprint
+from q7x2.io.sources import open_container
 from q7x2.reports.checks import faults_of
 from q7x2.reports.describe import report_of_container
 

@@ -37,10 +37,10 @@ from q7x2.errors import Error, OutputError, SourceError, warn
 from q7x2.inference.layered import open_streamed
 from q7x2.io.atomic import atomic_write
 from q7x2.io.checkpoint import Checkpoint, open_checkpoint
-from q7x2.io.gguf.split import Shard
-from q7x2.io.locating import needs_download
+from q7x2.io.gguf.writer import Shard
 from q7x2.io.paths import StrPath
 from q7x2.io.resume import CannotResumeError, fingerprint
+from q7x2.io.sources import needs_download
 from q7x2.io.text import json_bytes, read_json
 
 MANIFEST_VERSION = 1

@@ -6,12 +6,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from q7x2.errors import ArgumentError, SourceError
+from q7x2.io.container import MappedFile, StoredTensor, TensorInfo
 from q7x2.io.gguf import layout
 from q7x2.io.gguf.reader import open_gguf
 from q7x2.io.gguf.writer import write_gguf
 from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.stored import MappedFile, StoredTensor
-from q7x2.io.streaming import TensorInfo
 from q7x2.quants.formats import table
 
 LEGACY_CHUNK_SIZE = 512  # a `.dat` file counts chunks but omits their size; this is the usual one
@@ -63,7 +62,7 @@ def read_imatrix(path: StrPath) -> Contents:
 
 
 def write_imatrix(stream: BinaryIO, contents: Contents) -> None:
-    """Writes the GGUF format, leaving out entries that saw no input."""
+    """Write the GGUF format, leaving out entries that saw no input."""
     tensors = {}
     for name, (sums, counts) in sorted(contents.entries.items()):
         if not counts.any():

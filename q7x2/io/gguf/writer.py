@@ -1,20 +1,31 @@
-"""Writes GGUF version 3, little-endian, to any binary stream.
+"""Writing GGUF version 3, little-endian, whole or in shards as llama-gguf-split makes them.
 
 `gguf.GGUFWriter` is not used because it writes only to paths and needs to know its position,
 drops or refuses empty arrays, cannot encode a string that is not UTF-8, loses the item types of
 nested arrays, adds keys of its own, and does not tell a file's size in advance.
 """
 
+import itertools
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
+from q7x2.arguments import checked_count
 from q7x2.errors import ArgumentError, naming_place
+from q7x2.io.atomic import atomic_files
+from q7x2.io.container import (
+    TensorInfo,
+    check_finished,
+    check_names,
+    write_tensors,
+)
 from q7x2.io.gguf import layout
-from q7x2.io.streaming import TensorInfo, check_finished, check_names, write_all, write_next
+from q7x2.io.paths import StrPath, expand_home
 from q7x2.quants.formats.table import GGUF_TYPES
 
 _VALUE_TYPES = {dtype: kind for kind, dtype in layout.VALUE_DTYPES.items()}
@@ -23,6 +34,73 @@ _VALUE_TYPES = {dtype: kind for kind, dtype in layout.VALUE_DTYPES.items()}
 # u32 and integer arrays as i32.
 _SCALAR_INTEGERS = ("u4", "i4", "u8", "i8")
 _ARRAY_INTEGERS = ("i4", "u4", "i8", "u8")
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One file of a model, with its exact size in bytes."""
+
+    path: Path
+    metadata: dict[str, Any] = field(repr=False)
+    infos: tuple[TensorInfo, ...] = field(repr=False)
+    size: int
+
+
+def plan_shards(
+    path: StrPath,
+    metadata: Mapping[str, Any],
+    infos: Sequence[TensorInfo],
+    *,
+    max_tensors: int | None = None,
+    max_bytes: int | None = None,
+) -> list[Shard]:
+    """Decide which tensors go into which file. Nothing is written.
+
+    Without a limit there is one file, at `path`. With one, the files are named like
+    `model-00001-of-00003.gguf`. As in llama-gguf-split, `max_bytes` counts tensor data and not the
+    header, and a tensor that is larger gets a shard to itself.
+    """
+    target = expand_home(path)
+    metadata = layout.without_split_keys(metadata)
+    if max_tensors is None and max_bytes is None:
+        return [Shard(target, metadata, tuple(infos), gguf_size(metadata, infos))]
+    if max_tensors is not None:
+        checked_count("split_max_tensors", max_tensors)
+    check_names(infos)
+    groups = _group(infos, max_tensors, max_bytes, layout.alignment_of(metadata))
+    if len(groups) > layout.MAX_SHARDS:
+        raise ArgumentError(
+            f"{len(groups):,} shards are over the limit of {layout.MAX_SHARDS:,}. Make them larger."
+        )
+
+    names = layout.shard_names(target.name.removesuffix(".gguf"), len(groups))
+    shards = []
+    for number, (name, group) in enumerate(zip(names, groups, strict=True)):
+        keys = {
+            **(metadata if number == 0 else {}),
+            layout.SPLIT_NUMBER: np.uint16(number),
+            layout.SPLIT_TENSORS: np.int32(len(infos)),
+            layout.SPLIT_COUNT: np.uint16(len(groups)),
+        }
+        shards.append(Shard(target.parent / name, keys, tuple(group), gguf_size(keys, group)))
+    return shards
+
+
+def save_gguf(
+    shards: Sequence[Shard],
+    data: Iterable[np.ndarray],
+    *,
+    overwrite: bool = False,
+    inputs: Iterable[StrPath] = (),
+) -> None:
+    """Write the planned files atomically. `data` yields an array for each tensor, in order."""
+    arrays = iter(data)
+    paths = [shard.path for shard in shards]
+    with atomic_files(paths, overwrite=overwrite, inputs=inputs) as streams:
+        for shard, stream in zip(shards, streams, strict=True):
+            own_arrays = itertools.islice(arrays, len(shard.infos))
+            write_gguf(stream, shard.metadata, shard.infos, own_arrays)
+        check_finished(arrays)
 
 
 def gguf_size(metadata: Mapping[str, Any], infos: Sequence[TensorInfo]) -> int:
@@ -38,18 +116,13 @@ def write_gguf(
     infos: Sequence[TensorInfo],
     data: Iterable[np.ndarray],
 ) -> None:
-    """Writes a GGUF file, taking one array from `data` for each of `infos` in turn.
+    """Write a GGUF file, taking one array from `data` for each of `infos` in turn.
 
     NumPy scalars and arrays in `metadata` keep their type. A Python int becomes u32 and a list of
     ints i32, or a wider or differently signed type if the value needs it; floats become f32.
     """
     alignment = layout.alignment_of(metadata)
-    write_all(stream, _header(metadata, infos))
-    arrays = iter(data)
-    for info in infos:
-        write_next(stream, info, arrays)
-        write_all(stream, bytes(-info.nbytes % alignment))
-    check_finished(arrays)
+    write_tensors(stream, _header(metadata, infos), infos, data, alignment)
 
 
 def value_types(value: Any) -> list[str]:
@@ -61,6 +134,22 @@ def value_types(value: Any) -> list[str]:
     if len(value) and (isinstance(value[0], str) or _is_array(value[0])):
         return ["ARRAY", *value_types(value[0])]
     return ["ARRAY", ValueType(_array(value, depth=1)[0]).name]  # its bytes start with that type
+
+
+def _group(
+    infos: Sequence[TensorInfo], max_tensors: int | None, max_bytes: int | None, alignment: int
+) -> list[list[TensorInfo]]:
+    groups: list[list[TensorInfo]] = [[]]
+    used = 0
+    for info in infos:
+        size = layout.padded(info.nbytes, alignment)
+        full = len(groups[-1]) == max_tensors or (max_bytes is not None and used + size > max_bytes)
+        if full and groups[-1]:
+            groups.append([])
+            used = 0
+        groups[-1].append(info)
+        used += size
+    return groups
 
 
 def _header(metadata: Mapping[str, Any], infos: Sequence[TensorInfo]) -> bytes:

@@ -7,13 +7,14 @@ module into one `Tensor`, which stays packed and is read on demand.
 
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from q7x2.errors import SourceError, UnsupportedError
+from q7x2.io.container import Container
 from q7x2.io.schemes import compressed, floats, gptq, mlx
 from q7x2.io.schemes.module import Module, Unreadable
 from q7x2.io.settings import Settings
-from q7x2.io.stored import Container
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json
 
@@ -57,7 +58,6 @@ def tensors_of(container: Container) -> dict[str, Tensor]:
 
 
 def _packed(container: Container) -> Iterator[tuple[str, Tensor]]:
-    """The name and the `Tensor` of each quantized module."""
     method, config = _scheme(container)
     consumed: set[str] = set()
     for module, reader in _modules(container, method):
@@ -92,23 +92,18 @@ def _modules(container: Container, method: str | None) -> Iterator[tuple[Module,
         elif method and len(codes.shape) > 1 and codes.format.startswith(_CODE_TYPES):
             if leaf in _CODE_NAMES:
                 module = Module(f"{prefix}weight", prefix, codes, stored)
-                yield module, _READERS.get(method) or _refusal(method)
+                yield module, _READERS.get(method) or partial(_refuse, method)
             elif method == "fp8" and f"{name}_scale_inv" in stored:  # stacked experts
                 yield Module(name, prefix, codes, stored), floats.read_fp8
             elif method not in _READERS or not any(prefix + own in stored for own in _CODE_NAMES):
                 doubtful.append(Module(f"{prefix}weight", prefix, codes, stored))
     for module in doubtful:
         if module.name not in stored and not module.leaf.endswith("bias"):
-            yield module, _refusal(f"{method}, in a variant that stores {module.leaf}")
+            yield module, partial(_refuse, f"{method}, in a variant that stores {module.leaf}")
 
 
-def _refusal(scheme: str) -> Reader:
-    """A reader that raises, to say that `scheme` is not supported."""
-
-    def refuse(module: Module, config: Settings) -> Tensor:
-        raise module.unsupported(f"the scheme {scheme!r:.80}")
-
-    return refuse
+def _refuse(scheme: str, module: Module, config: Settings) -> Tensor:
+    raise module.unsupported(f"the scheme {scheme!r:.80}")
 
 
 def _scheme(container: Container) -> tuple[str | None, Settings]:

@@ -8,8 +8,7 @@ whose settings fit its shapes.
 import numpy as np
 
 from q7x2.io.schemes import floats
-from q7x2.io.schemes.blocks import from_stream, group_count, group_size, grouped
-from q7x2.io.schemes.module import Module
+from q7x2.io.schemes.module import Module, from_stream, group_count, group_size, grouped
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from q7x2 import quants
-from q7x2.io.schemes.blocks import as_bytes, group_count, grouped, joined
-from q7x2.io.schemes.module import Module, Shape
+from q7x2.io.schemes.module import Module, Shape, as_bytes, group_count, grouped, joined
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor, Values
 
@@ -53,10 +52,9 @@ def mxfp4(module: Module, shape: Shape, scale: str) -> Tensor:
     scales = module.need(scale, EXPONENTS, _per_group(module, shape, 32))
 
     def read() -> np.ndarray:
-        codes = quants.formats.foreign.striped_nibbles(
-            as_bytes(module.codes.read()).reshape(-1, 16)
-        )
-        return joined([scales.read(), codes], scales.shape[-1])
+        codes = as_bytes(module.codes.read()).reshape(-1, 16)
+        parts = [scales.read(), quants.formats.foreign.striped_nibbles(codes)]
+        return joined(parts, scales.shape[-1])
 
     return Tensor.from_blocks("MXFP4", shape, read, module.sources())
 

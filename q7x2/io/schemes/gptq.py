@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from q7x2.io.schemes.blocks import from_stream, group_count, group_size, grouped, to_stream
-from q7x2.io.schemes.module import Module
+from q7x2.io.container import StoredTensor
+from q7x2.io.schemes.module import Module, from_stream, group_count, group_size, grouped, to_stream
 from q7x2.io.settings import Settings
-from q7x2.io.stored import StoredTensor
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 
 _GPTQ_KINDS = {"gptq": "GPTQ", "gptq_v2": "UINT"}

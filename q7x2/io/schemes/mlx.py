@@ -1,8 +1,7 @@
 """MLX's quantized modules: `weight`, `scales` and, in the affine mode, `biases`."""
 
-from q7x2.io.schemes.blocks import group_count, grouped
 from q7x2.io.schemes.floats import EXPONENTS, mxfp4, nvfp4
-from q7x2.io.schemes.module import Module
+from q7x2.io.schemes.module import Module, group_count, grouped
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 

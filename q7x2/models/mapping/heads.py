@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from q7x2.io.container import Container, StoredTensor
 from q7x2.io.settings import Settings
-from q7x2.io.stored import Container, StoredTensor
 from q7x2.io.tensor import Tensor
 from q7x2.models.mapping.family import Rule
 

@@ -3,8 +3,8 @@
 import warnings
 
 from q7x2.io.checkpoint import Checkpoint
-from q7x2.io.locating import needs_download, open_headers
 from q7x2.io.paths import StrPath
+from q7x2.io.sources import needs_download, open_headers
 from q7x2.models.mapping.bindings import bind
 
 

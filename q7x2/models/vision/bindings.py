@@ -10,11 +10,11 @@ import numpy as np
 
 from q7x2.errors import SourceError, UnsupportedError, warn
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.names import split_layer
-from q7x2.io.recognising import is_mmproj
 from q7x2.io.settings import Settings
-from q7x2.io.stored import Container
+from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Tensor
 from q7x2.io.text import read_json
 from q7x2.models.families import family_of_config

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from q7x2.deferred import deferred
 from q7x2.errors import SourceError, UnsupportedError, warn
-from q7x2.io.stored import MappedFile
+from q7x2.io.container import MappedFile
 from q7x2.tokenizer.sentencepiece import merges_from_scores
 from q7x2.tokenizer.spelling import SPACE
 from q7x2.tokenizer.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED

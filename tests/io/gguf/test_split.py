@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from q7x2.errors import ArgumentError, OutputError, SourceError
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.reader import open_gguf
-from q7x2.io.gguf.split import plan_shards, save_gguf
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.gguf.writer import plan_shards, save_gguf
 from tests.support.containers import WEIGHTS, assert_holds, reference_gguf
 
 METADATA = {"general.architecture": "llama"}

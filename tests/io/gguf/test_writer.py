@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from q7x2.errors import ArgumentError
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.reader import open_gguf
 from q7x2.io.gguf.writer import gguf_size, write_gguf
-from q7x2.io.streaming import TensorInfo
 from tests.support.containers import (
     WEIGHTS,
     assert_holds,

@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import load, save, save_file
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
+from q7x2.io.container import TensorInfo
 from q7x2.io.safetensors import open_safetensors, write_safetensors
-from q7x2.io.streaming import TensorInfo
 from tests.support.containers import (
     WEIGHTS,
     assert_holds,

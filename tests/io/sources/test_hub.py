@@ -1,8 +1,10 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -12,7 +14,7 @@ from safetensors.numpy import save_file
 
 from q7x2.errors import SourceError, UnsupportedError
 from q7x2.io.hub import HubId
-from q7x2.io.locating import locate, open_container
+from q7x2.io.sources import locate, open_container, open_headers
 from tests.support.containers import WEIGHTS, assert_holds, reference_gguf
 from tests.support.hub import DOWN
 
@@ -155,6 +157,45 @@ def test_offline_after_the_repository_gained_a_commit(hub, monkeypatch):
         assert locate("owner/name") == first
 
 
+@pytest.mark.usefixtures("small_files")
+def test_offline_after_the_branch_moved_to_a_commit_without_files(hub):
+    first = locate("owner/name")
+    (first.parents[1] / "refs/main").write_text("b" * 40)  # as a request for an absent file does
+    hub.failure = DOWN
+    with pytest.warns(UserWarning, match="cached commit aaaa"):
+        assert locate("owner/name") == first
+
+
+@pytest.mark.usefixtures("small_files", "_quants")
+@pytest.mark.parametrize("source", ["owner/name", "owner/name:Q4_K_M"])
+@pytest.mark.parametrize("tokenizer", [True, False])
+@pytest.mark.parametrize("failure", [None, DOWN])
+def test_cached_weights_open_from_headers_as_they_do_whole(hub, source, tokenizer, failure):
+    (hub.remote / "README.md").write_text("A card")
+    cache, outcomes = hub.remote.parent / "cache", []
+    for opener in (open_container, partial(open_headers, tokenizer=tokenizer)):
+        hub.failure = None
+        assert open_headers(source, tokenizer=tokenizer).remote_bytes
+        locate(source)
+        for name in ("tokenizer.json", "README.md"):
+            for file in list(cache.rglob(name)):
+                file.unlink()
+        hub.failure, hub.requests = failure, []
+        assert_holds(container := opener(source))
+        assert (container.remote_bytes, container.unfetched) == (0, ())
+        outcomes.append((container.files, sorted(hub.requests), sorted(cache.rglob("*"))))
+        shutil.rmtree(cache)
+    assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.usefixtures("small_files")
+def test_a_cached_model_takes_one_request(hub):
+    locate("owner/name")
+    hub.requests.clear()
+    assert_holds(open_headers("owner/name"))
+    assert hub.requests == [("GET", "/api/models/owner/name/revision/main")]
+
+
 @pytest.mark.usefixtures("_quants")
 @pytest.mark.parametrize("revision", ["v1.0", "refs/pr/3", "b" * 40])
 def test_a_revision_online_and_offline(hub, revision):
@@ -216,7 +257,7 @@ def test_a_file_in_parts_is_to_be_joined(hub, source, tmp_path):
 @pytest.mark.usefixtures("small_files")
 def test_a_fresh_process_takes_its_settings_from_the_environment(hub, tmp_path):
     settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-    program = "from q7x2.io.locating import locate; locate('owner/name')"
+    program = "from q7x2.io.sources import locate; locate('owner/name')"
     environment = settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     assert (tmp_path / "hub/models--owner--name/snapshots" / ("a" * 40) / "config.json").exists()

@@ -1,11 +1,13 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import save_file
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
-from q7x2.io.locating import locate, open_container
+from q7x2.io.sources import locate, open_container
 from tests.support.containers import WEIGHTS, assert_holds, reference_gguf
 
 
@@ -101,3 +103,13 @@ def test_paths_that_are_no_files():
 def test_a_source_is_a_path_or_a_string(source):
     with pytest.raises(ArgumentError, match="path or a Hub id"):
         open_container(source)
+
+
+def test_a_local_file_imports_neither_the_hubs_library_nor_jax():
+    reference_gguf("m.gguf")
+    program = (
+        "import sys; from q7x2.io.sources import open_headers; open_headers('m.gguf'); "
+        "assert not {'huggingface_hub', 'jax'} & sys.modules.keys()"
+    )
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -1,4 +1,4 @@
-"""Picks a model's files from the names in a folder or a Hub repository."""
+"""Which of the files in a folder or a Hub repository hold a model's weights."""
 
 import re
 from collections.abc import Collection
@@ -52,17 +52,14 @@ def safetensors_weights(
     if files and files[0].startswith("model") and set(files).isdisjoint(listed):
         index = {}
     if index:
-        missing = [
-            name
-            for name in listed
-            if name not in names and not ("/" in name and (folder / name).is_file())
-        ]
+        files, absent = listed, [name for name in listed if name not in names]
+        missing = [name for name in absent if not ("/" in name and (folder / name).is_file())]
     else:
         missing = _missing_shards(files)
     if missing:
         raise SourceError(f"{origin} lacks {_some_of(missing)}. Download the rest of the model.")
-    if index or files:
-        return (listed if index else files), index
+    if files:
+        return files, index
     refuse_parts(names, origin)
     if pickles := _with_suffix(names, _PICKLES):
         raise UnsupportedError(
@@ -72,6 +69,10 @@ def safetensors_weights(
     raise SourceError(f"{origin} holds no safetensors or GGUF model. Check the name.")
 
 
+def has_only_gguf(names: Collection[str]) -> bool:
+    return not safetensors_files(names) and bool(gguf_models(names))
+
+
 def gguf_models(names: Collection[str]) -> dict[str, list[str]]:
     """The files of each GGUF model, keyed by its first file. Companion files are left out."""
     groups: dict[tuple[str, ...], list[str]] = {}
@@ -79,9 +80,8 @@ def gguf_models(names: Collection[str]) -> dict[str, list[str]]:
         if not _COMPANIONS.search(PurePosixPath(name).name):
             groups.setdefault(model_key(name), []).append(name)
     models = {files[0]: files for files in groups.values()}
-    return {
-        name: files for name, files in models.items() if not _MAYBE_DRAFT.search(name)
-    } or models
+    certain = {name: files for name, files in models.items() if not _MAYBE_DRAFT.search(name)}
+    return certain or models
 
 
 def refuse_parts(names: Collection[str], origin: str) -> None:
@@ -108,6 +108,8 @@ def only_gguf_model(models: dict[str, list[str]], origin: str) -> list[str]:
 
 
 def choices(models: Collection[str], origin: str) -> str:
+    if not models:
+        return "It has no GGUF files at all."
     return "Name one of:" + "".join(f"\n  {origin}/{printable(name)}" for name in models)
 
 

@@ -1,18 +1,24 @@
-"""Tensors in memory-mapped files, and the `Container` that holds those of one model."""
+"""What the GGUF and safetensors formats share: a header that lists tensors, and then their bytes.
 
+Files are read by memory map. They are written from an iterator, one array at a time, so that a
+model is never in memory whole.
+"""
+
+import io
 import mmap
 import os
 import stat
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
 
-from q7x2.errors import ArgumentError, SourceError, UnsupportedError
+from q7x2.errors import ArgumentError, OutputError, SourceError, UnsupportedError
 from q7x2.io.paths import failed_download, reading
 from q7x2.quants.formats import table
 
@@ -44,9 +50,8 @@ class MappedFile:
             with path.open("rb") as stream:
                 self._check_head(stream.read(_HEAD_BYTES))
                 self.size = os.fstat(stream.fileno()).st_size
-                self._map: mmap.mmap | None = mmap.mmap(
-                    stream.fileno(), self.size, access=mmap.ACCESS_READ
-                )
+                mapping = mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ)
+        self._map: mmap.mmap | None = mapping
 
     def _check_head(self, start: bytes) -> None:
         self.head = start[:_HEAD_BYTES]
@@ -56,7 +61,7 @@ class MappedFile:
     def buffer(self, least: int | None = None) -> mmap.mmap:
         """The file's bytes. Raises if the file has shrunk, since reading would then crash.
 
-        A caller that needs only the first `least` of them says so, for the sake of a `RemoteFile`.
+        A caller that needs only the first `least` of them says so, for the sake of remote files.
         """
         mapping = self._map
         if mapping is None:
@@ -88,7 +93,6 @@ class MappedFile:
         self._map = None
 
     def cut_off(self, needed: int) -> SourceError:
-        """The error for a file that has fewer than `needed` bytes."""
         return SourceError(
             f"{self.path} is cut off: it has {self.size:,} bytes but needs at least {needed:,}. "
             "Download it again."
@@ -184,7 +188,7 @@ class StoredTensor:
 
 
 def check_extents(file: MappedFile, tensors: Iterable[StoredTensor]) -> None:
-    """Refuses tensors that overlap or end past the end of their file."""
+    """Refuse tensors that overlap or end past the end of their file."""
     end = 0
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
         if tensor.nbytes and tensor.offset < end:
@@ -234,7 +238,7 @@ class Container:
         return str(self.folder or self.files[0])
 
     def close(self) -> None:
-        """Ends reading. Arrays that were read before stay valid."""
+        """End reading. Arrays that were read before stay valid."""
         for tensor in self.tensors.values():
             tensor.file.close()
 
@@ -246,3 +250,79 @@ class Container:
 
     def __repr__(self) -> str:
         return f"Container({self.origin!r}, {len(self.tensors)} tensors)"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor to be written. `shape` counts values, not packed bytes, and is in NumPy's order."""
+
+    name: str
+    format: str
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format", self.format.upper())
+        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
+
+    @property
+    def nbytes(self) -> int:
+        return table.byte_count(self.name, self.format, self.shape)
+
+
+def check_names(infos: Sequence[TensorInfo]) -> None:
+    if len(infos) > table.MAX_TENSORS:
+        raise ArgumentError(f"{len(infos):,} tensors are over the limit of {table.MAX_TENSORS:,}.")
+    for name, count in Counter(info.name for info in infos).items():
+        if count > 1:
+            raise ArgumentError(f"Tensor {name!r} is declared {count} times. Names must differ.")
+
+
+def write_tensors(
+    stream: BinaryIO,
+    header: bytes,
+    infos: Sequence[TensorInfo],
+    data: Iterable[np.ndarray],
+    alignment: int = 1,
+) -> None:
+    """Write `header`, then an array from `data` for each of `infos`, padded to `alignment`."""
+    arrays = iter(data)
+    _write_all(stream, header)
+    for info in infos:
+        # No variable holds the array, so it is freed before the next one is computed.
+        _write_all(stream, _checked_bytes(info, next(arrays, None)))
+        _write_all(stream, bytes(-info.nbytes % alignment))
+    check_finished(arrays)
+
+
+def check_finished(arrays: Iterator[np.ndarray]) -> None:
+    """Refuse arrays that are left over after the last declared tensor."""
+    if next(arrays, None) is not None:
+        raise ArgumentError("The data has more arrays than tensors were declared.")
+
+
+def _checked_bytes(info: TensorInfo, array: np.ndarray | None) -> memoryview:
+    """`array` must have the format's dtype, or hold raw bits as unsigned ints."""
+    if array is None:
+        raise ArgumentError(f"The data ended before tensor {info.name!r}. Give one array a tensor.")
+    array = np.asarray(array)
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    dtype, _ = table.storage(info.name, info.format, info.shape)
+    if array.nbytes != info.nbytes or not (array.dtype == dtype or array.dtype.kind == "u"):
+        raise ArgumentError(
+            f"Tensor {info.name!r} is declared as {info.format} {info.shape}, {info.nbytes:,} "
+            f"bytes, but its data is {array.dtype} {array.shape}, {array.nbytes:,} bytes."
+        )
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _write_all(stream: BinaryIO, data: bytes | memoryview) -> None:
+    """Write all of `data`, even to a stream that takes only a part in each call."""
+    rest = memoryview(data)
+    while rest:
+        written: int | None = stream.write(rest)
+        if written is None and not isinstance(stream, io.RawIOBase):
+            return  # a simple sink that takes everything and reports nothing
+        if not written:
+            raise OutputError("Cannot write: the stream takes no bytes. Use a blocking one.")
+        rest = rest[written:]  # an unbuffered stream may take only a part

@@ -6,16 +6,18 @@ some keys and tensors. A file in llama.cpp's spelling passes through here unchan
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from q7x2.errors import UnsupportedError
+from q7x2.io.container import StoredTensor
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
 from q7x2.tokenizer.vocabulary import GGML
 
 Keys = dict[str, Any]
+Tensors = Mapping[str, Tensor | StoredTensor]  # only their shapes are needed
 
 _ARCHITECTURE = "general.architecture"
 _HYBRID_QWEN = ("qwen3next", "qwen35", "qwen35moe")
@@ -45,19 +47,12 @@ _GEMMA3_MARKS = (
     GGML + "add_padding_token",
     GGML + "add_unknown_token",
 )
-_GEMMA3_SCALED_CONTEXT = 131072  # the sizes with this context stretch their positions eightfold
+_GEMMA3_SCALED_CONTEXT = 131072  # the sizes with this context have RoPE scaled eightfold
 _GEMMA3_SCALING = {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
 _GPT_OSS_FUSED = re.compile(r"(blk\.\d+\.)(attn_qkv|ffn_gate_up_exps)(\.weight|\.bias)")
 
 
-class Shaped(Protocol):
-    """A tensor, stored or not. Only its shape is needed."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-
-def keys(metadata: Mapping[str, Any], tensors: Mapping[str, Shaped]) -> Keys:
+def keys(metadata: Mapping[str, Any], tensors: Tensors) -> Keys:
     """A GGUF's keys as llama.cpp spells them. Those that need no change keep their type."""
     respell = _RESPELLERS.get(str(metadata.get(_ARCHITECTURE)))
     return respell(dict(metadata), tensors) if respell else dict(metadata)
@@ -84,7 +79,7 @@ def tensors(metadata: Mapping[str, Any], stored: Mapping[str, Tensor]) -> dict[s
     return result
 
 
-def _gemma3(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
+def _gemma3(keys: Keys, tensors: Tensors) -> Keys:
     has_tower = any(name.startswith(("v.", "mm.")) for name in tensors)
     if _GEMMA3_EPSILON in keys and not (has_tower or keys.keys() & _GEMMA3_MARKS):
         return keys
@@ -97,7 +92,7 @@ def _gemma3(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
     }
     if _settings(keys, "gemma3").count("context_length", 1) >= _GEMMA3_SCALED_CONTEXT:
         defaults |= _GEMMA3_SCALING
-    # The image's token is listed, although the embedding has no row for it.
+    # The image token is listed, although the embedding has no row for it.
     if (embedding := tensors.get("token_embd.weight")) and embedding.shape:
         for key in (GGML + "tokens", GGML + "scores", GGML + "token_type"):
             if isinstance(keys.get(key), list | np.ndarray):
@@ -105,42 +100,42 @@ def _gemma3(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
     return _with_defaults(keys, defaults)
 
 
-def _gemma4(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
-    """Ollama labels Gemma 4's tokenizer `llama`, although it merges by rank."""
+def _gemma4(keys: Keys, tensors: Tensors) -> Keys:
+    """Ollama labels Gemma 4's tokenizer `llama`, although it is a BPE with ranked merges."""
     is_mislabelled = str(keys.get(GGML + "model")) == "llama" and GGML + "merges" in keys
     return keys | {GGML + "model": "gemma4"} if is_mislabelled else keys
 
 
-def _gpt_oss(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
+def _gpt_oss(keys: Keys, tensors: Tensors) -> Keys:
     keys = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in keys.items()}
     defaults: Keys = {"gpt-oss.rope.scaling.type": "yarn"}
     if (down := tensors.get("blk.0.ffn_down_exps.weight")) and down.shape:
         defaults["gpt-oss.expert_feed_forward_length"] = down.shape[-1]
-    if _has_no_splitter(keys):
+    if _has_no_pre_tokenizer(keys):
         keys[GGML + "pre"] = "gpt-4o"
     return _with_defaults(keys, defaults) | {_ARCHITECTURE: "gpt-oss"}
 
 
-def _lfm2(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
-    """Ollama may state the feed-forward's width as config.json does, before it is adjusted."""
+def _lfm2(keys: Keys, tensors: Tensors) -> Keys:
+    """Ollama may state the feed-forward width as config.json does, before it is adjusted."""
     if _LFM2_NORM not in tensors:
         return keys
     if (down := tensors.get("blk.0.ffn_down.weight")) and down.shape:
         keys["lfm2.feed_forward_length"] = down.shape[-1]
-    return keys | {GGML + "pre": "lfm2"} if _has_no_splitter(keys) else keys
+    return keys | {GGML + "pre": "lfm2"} if _has_no_pre_tokenizer(keys) else keys
 
 
-def _llama(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
+def _llama(keys: Keys, tensors: Tensors) -> Keys:
     """Early Llama 3 files do not name their pre-tokenizer."""
     tokens = keys.get(GGML + "tokens")
-    if _has_no_splitter(keys) and isinstance(tokens, list):
+    if _has_no_pre_tokenizer(keys) and isinstance(tokens, list):
         is_llama3 = "<|start_header_id|>" in tokens and "<|eot_id|>" in tokens
         return keys | {GGML + "pre": "llama-bpe"} if is_llama3 else keys
     return keys
 
 
-def _hybrid_qwen(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
-    """Ollama lists the key heads of each layer, with 0 for those that have a delta rule."""
+def _hybrid_qwen(keys: Keys, tensors: Tensors) -> Keys:
+    """Ollama lists each layer's count of KV heads, with 0 for Gated DeltaNet layers."""
     gguf = _settings(keys, keys[_ARCHITECTURE])
     if keys[_ARCHITECTURE] != "qwen3next" and not gguf.flag("ssm.v_head_reordered", True):
         raise UnsupportedError(
@@ -161,14 +156,14 @@ def _hybrid_qwen(keys: Keys, tensors: Mapping[str, Shaped]) -> Keys:
 
 
 def _recurrent_layers(gguf: Settings, is_recurrent: list[bool]) -> Keys:
-    """The key that says which layers have a delta rule, unless the interval says it already."""
+    """The key that says which layers are recurrent, unless the interval says it already."""
     interval = gguf.count("full_attention_interval", 4)
     if is_recurrent == [(layer + 1) % interval != 0 for layer in range(len(is_recurrent))]:
         return {}
     return {"attention.recurrent_layers": np.array(is_recurrent)}
 
 
-_RESPELLERS: dict[str, Callable[[Keys, Mapping[str, Shaped]], Keys]] = {
+_RESPELLERS: dict[str, Callable[[Keys, Tensors], Keys]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gptoss": _gpt_oss,
@@ -204,7 +199,7 @@ def _settings(keys: Mapping[str, Any], architecture: str) -> Settings:
     return Settings(keys, "The GGUF", f"{architecture}.")
 
 
-def _has_no_splitter(keys: Keys) -> bool:
+def _has_no_pre_tokenizer(keys: Keys) -> bool:
     is_byte_level = str(keys.get(GGML + "model")) == "gpt2"
     return is_byte_level and str(keys.get(GGML + "pre", "")) in ("", "default")
 
