@@ -7,6 +7,7 @@ import pytest
 
 import q7x2
 from q7x2.conversion.batch.jobs import ImatrixJob, Job, read_jobs
+from q7x2.errors import SourceError
 from q7x2.io.hub import HubId
 
 MODEL = '[[models]]\nsource = "a-BF16.gguf"\n'
@@ -116,8 +117,10 @@ def test_pasted_spaces_quoted_numbers_and_any_script(read):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("comment", ["", "这是模型的用途" * 600, "😀x\n#" * 30_000], ids=range(3))
-def test_utf16_needs_no_byte_order_mark(read, encoding, comment):
-    assert read(f"#{comment}\n{ONE}", encoding) == read(ONE)
+def test_utf16_needs_a_byte_order_mark(read, encoding, comment):
+    assert read(f"\ufeff#{comment}\n{ONE}", encoding) == read(ONE)
+    with pytest.raises(SourceError, match="byte order mark"):
+        read(f"#{comment}\n{ONE}", encoding)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, names do not follow the locale")

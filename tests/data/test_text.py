@@ -38,7 +38,7 @@ def ids_of(tokenizer, tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_as_people_save_it(encoding, newline, ids_of, oracle):
     assert ids_of(PROSE.replace("\n", newline).encode(encoding)) == oracle.encode(PROSE[:-1])

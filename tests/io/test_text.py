@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from q7x2.errors import SourceError
 from q7x2.io import text
 from q7x2.io.terminal import printable
-from q7x2.io.text import read_json, read_text
+from q7x2.io.text import BLOCK_BYTES, read_json, read_text, text_blocks
 from tests.support.containers import seeded
 
 
@@ -33,8 +34,10 @@ def saved(tmp_path):
     ],
     ids=range(7),
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("bom", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("bom", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
 def test_encodings_and_line_ends_give_the_clean_text(saved, clean, encoding, bom):
     for line_end in ("\n", "\r\n", "\r"):
         assert read_text(saved((bom + clean.replace("\n", line_end)).encode(encoding))) == clean
@@ -43,7 +46,11 @@ def test_encodings_and_line_ends_give_the_clean_text(saved, clean, encoding, bom
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("one\ncafé au lait".encode("cp1252"), "neither UTF-8 nor UTF-16 .*line 2"),
+        ("one\ncafé au lait".encode("cp1252"), "neither UTF-8 nor UTF-16 .*line 2.*Windows-1252"),
+        ("one\ntwo".encode("utf-16-le"), "UTF-16 that .* has no byte order mark"),
+        ("一个人\n".encode("utf-16-le"), "UTF-16 that .* has no byte order mark"),
+        ("中国古代的科学".encode("utf-16-be"), "nor UTF-16 with a byte order mark"),
+        ("one\ntwo".encode("utf-16")[:-1], "line 2"),
         ("text".encode("utf-32"), "UTF-32"),
         pytest.param(b"some words" * 50 + b"\n\0", "binary", id="stray zero"),
         (b"The cat sat.\n\0", "line 2: it has a null character"),
@@ -65,6 +72,13 @@ def test_other_contents_are_named(saved, data, message):
 def test_a_long_text_wherever_its_characters_fall(saved, start, encoding):
     clean = start + "模型" * 100_000
     assert read_text(saved(clean.encode(encoding))) == clean
+
+
+def test_a_pipe_is_read_only_as_far_as_needed():
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb"), os.fdopen(writer, "wb", buffering=0) as stream:
+        stream.write(b"a" * BLOCK_BYTES)
+        assert next(text_blocks(f"/dev/fd/{reader}")) == "a" * BLOCK_BYTES
 
 
 def test_missing_file_and_folder(tmp_path):
