@@ -17,12 +17,12 @@ from .inference.embed import embed_texts as embed_texts
 from .inference.embed import rerank as rerank
 from .inference.evaluation import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
+from .inference.generation import Reply as Reply
+from .inference.generation import generate as generate
+from .inference.generation import stream as stream
 from .inference.harness_model import harness_model as harness_model
-from .inference.image_prompts import image_prompt as image_prompt
 from .inference.prompts import ImagePrompt as ImagePrompt
-from .inference.replies import Reply as Reply
-from .inference.replies import generate as generate
-from .inference.replies import stream as stream
+from .inference.prompts import image_prompt as image_prompt
 from .inference.scoring import score as score
 from .io.checkpoint import Checkpoint as Checkpoint
 from .io.checkpoint import load_tokenizer as load_tokenizer
@@ -61,10 +61,10 @@ from .quants.products import embed as embed
 from .quants.products import expert_linear as expert_linear
 from .quants.products import linear as linear
 from .quants.quantizers import quantize as quantize
+from .reports.activations import dump as dump
 from .reports.describe import describe as describe
-from .reports.dump_comparison import Comparison as Comparison
-from .reports.dump_comparison import diff as diff
-from .reports.dump_recording import dump as dump
+from .reports.dumps import Comparison as Comparison
+from .reports.dumps import diff as diff
 from .reports.model_report import ModelReport as ModelReport
 from .tokenizer import Tokenizer as Tokenizer
 

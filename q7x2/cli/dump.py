@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from q7x2.models.mapping.previewing import check_before_download
-    from q7x2.reports.dump_files import checked_folder
+    from q7x2.reports.dumps import checked_folder
 
     folder = checked_folder(options.output, options.overwrite)
     check_before_download(options.source)

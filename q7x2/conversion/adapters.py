@@ -157,7 +157,7 @@ def _vocabulary_keys(
     if folder is None:
         return keys
     with warnings.catch_warnings(action="ignore"):  # the base's tokenizer has drawn the same
-        own = tokenizer.to_gguf(folder, rows)
+        own = tokenizer.to_gguf(folder, rows, [])
     differing = [k for k, x in own.items() if plain_value(x) != plain_value(old.metadata.get(k))]
     if differing:
         warn(

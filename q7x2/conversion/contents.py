@@ -8,7 +8,7 @@ from typing import Any
 
 from q7x2 import tokenizer
 from q7x2.conversion.metadata import general_keys
-from q7x2.errors import Error, SourceError, UnsupportedError, warn
+from q7x2.errors import Error, Notes, SourceError, UnsupportedError, warn
 from q7x2.io.checkpoint import Checkpoint, gguf_keys
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
@@ -70,8 +70,9 @@ def read_contents(checkpoint: Checkpoint, in_mmproj: Collection[str] = ()) -> Co
         {"general.architecture": bindings.family.architecture}
         | general_keys(container.folder, tensors)
         | bindings.metadata
-        | tokenizer.to_gguf(container.folder, bindings.spec.vocab_size)
+        | tokenizer.to_gguf(container.folder, bindings.spec.vocab_size, notes := Notes())
     )
+    warn(*notes)
     if not _PHI3_TOKENS.issubset(metadata["tokenizer.ggml.tokens"]):
         metadata["general.name"] = re.sub("(?i)(phi)-?3", r"\1 3", metadata["general.name"])
     _warn_of_losses(bindings)

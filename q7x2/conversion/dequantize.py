@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from q7x2 import tokenizer
-from q7x2.errors import ArgumentError, SourceError
+from q7x2.errors import ArgumentError, Notes, SourceError, warn
 from q7x2.io.atomic import atomic_folder, atomic_write
 from q7x2.io.checkpoint import Checkpoint, gguf_keys, open_checkpoint, read_stop_tokens
 from q7x2.io.paths import StrPath
@@ -27,8 +27,7 @@ from q7x2.models.mapping.bindings import bind
 from q7x2.models.mapping.reverse import config_of, restored
 from q7x2.quants.array import PLAIN_FORMATS
 from q7x2.quants.formats.table import DTYPES
-from q7x2.tokenizer.stops import EXTRA_STOPS_KEY
-from q7x2.tokenizer.vocabulary import GGML, TEMPLATE_KEY
+from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, GGML, TEMPLATE_KEY
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # followed by a tensor's name
 
@@ -175,7 +174,8 @@ def _own_stops(checkpoint: Checkpoint) -> list[int]:
 
 def _write_tokenizer(checkpoint: Checkpoint, folder: Path, config: dict[str, Any]) -> None:
     if (origin := checkpoint.container.folder) is None:
-        tokenizer.write_folder(gguf_keys(checkpoint.container), folder)
+        tokenizer.write_folder(gguf_keys(checkpoint.container), folder, notes := Notes())
+        warn(*notes)
         ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
         stops = _own_stops(checkpoint)
         ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None

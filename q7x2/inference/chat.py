@@ -1,6 +1,6 @@
-"""A conversation that keeps its cache between turns."""
+"""A conversation that keeps its KV cache between turns."""
 
-import inspect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +8,14 @@ import numpy as np
 
 from q7x2.arguments import suggestion
 from q7x2.errors import ArgumentError, UnsupportedError
-from q7x2.inference.driver import Run
-from q7x2.inference.replies import single_run, stream
+from q7x2.inference.scheduler import Run, Settings
 from q7x2.models.cache import Cache
 from q7x2.models.model import Model
 from q7x2.models.rewinding import Bookmark, bookmarked, can_truncate, moved_into, rewound
 from q7x2.tokenizer import Tokenizer
+from q7x2.tokenizer.interface import check_tokenizer
 
-_SETTINGS = inspect.signature(stream).parameters.keys() - {"model", "prompt", "tokenizer"}
+_SETTINGS = set(Settings._fields) - {"tokenizer", "logprobs"}
 
 
 class _Memory(NamedTuple):
@@ -25,11 +25,11 @@ class _Memory(NamedTuple):
     capacity: int
     tokens: list[int]  # those that the cache begins with. It may hold fewer, or others after them
     bookmark: Bookmark | None
-    is_long: tuple[bool, ...]  # which rotary positions used their factors for long sequences
+    is_long: tuple[bool, ...]  # which RoPEs used their factors for long sequences
 
 
 class Chat:
-    """A conversation with a model, which takes in only what is new at each turn.
+    """A conversation with a model, which prefills only what is new at each turn.
 
     A reply is the one that `generate` gives for `tokenizer.encode_chat(messages)`. With
     `precision="fast"`, rounding may differ.
@@ -45,7 +45,7 @@ class Chat:
     Attributes:
         messages: The conversation so far, as a list of dicts. You may change it between turns.
         reply_tokens: The ids of the last reply.
-        taken_in: How many of the last prompt's tokens were computed. The cache had the others.
+        taken_in: How many of the last prompt's tokens were prefilled. The cache had the others.
 
     Example:
         ```python
@@ -65,8 +65,7 @@ class Chat:
         template_variables: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(tokenizer, Tokenizer):
-            raise ArgumentError(f"Expected a tokenizer, not {type(tokenizer).__name__}.")
+        check_tokenizer(tokenizer)
         if tokenizer.chat_template is None:
             raise UnsupportedError("The model has no chat template. Use generate on plain text.")
         if unknown := min(settings.keys() - _SETTINGS, default=None):
@@ -76,8 +75,8 @@ class Chat:
                 settings[name] = list(settings[name])
         self._model, self._tokenizer = model, tokenizer
         self._variables = dict(template_variables or {})
-        self._settings: dict[str, Any] = settings | {"tokenizer": tokenizer}
-        single_run(model, [0], **self._settings)  # wrong settings fail now, not at the first turn
+        self._settings = Settings(**settings, tokenizer=tokenizer)
+        Run(model, [[0]], self._settings)  # wrong settings fail now, not at the first turn
         self._memory: _Memory | None = None
         self.messages: list[dict[str, Any]] = []
         if system is not None:
@@ -117,7 +116,7 @@ class Chat:
         # A template may write a finished reply in another way than it opens one.
         settled = encode(messages, add_generation_prompt=False, **self._variables)
         capacity = 0 if self._memory is None else self._memory.capacity
-        run = single_run(self._model, prompt, least_capacity=capacity, **self._settings)
+        run = Run(self._model, [prompt], self._settings, least_capacity=capacity)
         return self._reply(run, message, prompt, _shared(settled, prompt[:-1]))
 
     def _reply(
@@ -127,28 +126,28 @@ class Chat:
         ropes = [rope for rope in self._model.spec.ropes if rope.long_divisors]
         is_long = tuple(int(run.spans[0]) > rope.long_after for rope in ropes)
         self._resume(run, prompt, is_long)
-        taken_in, bookmark = len(prompt) - int(run.taken[0]), None
+        computed, bookmark = len(prompt) - int(run.prefilled[0]), None
         if run.budgets.any() and not can_truncate(run.state.cache, int(run.spans[0])):
-            run.take_in(np.array([settled]))
-            bookmark = bookmarked(run.state.cache, int(run.taken[0]))
+            run.prefill(np.array([settled]))
+            bookmark = bookmarked(run.state.cache, int(run.prefilled[0]))
 
-        tokens: list[int] = []
-        pieces = []
-        for piece in run.text(0, _recorded(run.streamed(), tokens)):
+        (streamed, recorded), pieces = itertools.tee(run.streamed()), []
+        for piece in run.text(0, streamed):
             pieces.append(piece)
             yield piece
+        tokens = list(recorded)
         self._memory = _Memory(run.state.cache, run.capacity, prompt + tokens, bookmark, is_long)
         self.messages += [message, {"role": "assistant", "content": "".join(pieces)}]
-        self.reply_tokens, self.taken_in = tokens, taken_in
+        self.reply_tokens, self.taken_in = tokens, computed
 
     def _resume(self, run: Run, prompt: list[int], is_long: tuple[bool, ...]) -> None:
         """Start the run from what the cache holds of `prompt`."""
-        # The run takes the cache's buffers over, so a turn that is broken off leaves none.
+        # The cache's buffers are donated to the run, so a turn that is broken off leaves none.
         memory, self._memory = self._memory, None
         if memory is None or memory.is_long != is_long or memory.capacity > run.capacity:
             run.start()
             return
-        # The last token always goes in, as its logits start the reply.
+        # The last token is always prefilled, as its logits start the reply.
         cache, kept = rewound(memory.cache, _shared(memory.tokens, prompt[:-1]), memory.bookmark)
         if run.capacity > memory.capacity:
             cache = moved_into(run.new_cache(), cache)
@@ -159,12 +158,6 @@ class Chat:
 
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of their common beginning."""
+    """The length of their common prefix."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
-
-
-def _recorded(tokens: Iterator[int], record: list[int]) -> Iterator[int]:
-    for token in tokens:
-        record.append(token)
-        yield token

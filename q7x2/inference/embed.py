@@ -1,7 +1,4 @@
-"""Grouping texts of like length, so that little padding is computed and few shapes are compiled.
-
-From texts to an embedder's vectors, or to a reranker's scores.
-"""
+"""From texts to an embedder's vectors, or to a reranker's scores."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -21,33 +18,9 @@ from q7x2.models.spec import Pooling
 from q7x2.models.taps import Request
 from q7x2.quants.products import checked_ids
 from q7x2.tokenizer import Tokenizer
-from q7x2.tokenizer.pairs import EncodedInput, encode_inputs
+from q7x2.tokenizer.interface import EncodedInput, encode_inputs
 
 LEAST_LENGTH = 8
-
-
-def batches_by_length(
-    lengths: Sequence[int], tokens: int, longest: int
-) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
-    """The indices of each batch's texts, and the shape `[B, T]` to pad them to.
-
-    A batch has at most `tokens` tokens with its padding, or one text. `T` is at most `longest`.
-    The longest texts come first, and shorter ones fill up their last batch.
-    """
-    left = np.argsort(lengths, kind="stable")[::-1]
-    while len(left):
-        length = min(_rounded_up(max(lengths[left[0]], LEAST_LENGTH)), longest)
-        rows = min(max(tokens // length, 1), _rounded_up(len(left)))
-        yield left[:rows], (rows, length)
-        left = left[rows:]
-
-
-def _rounded_up(count: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: at most a third of it is padding."""
-    power = 1 << (count - 1).bit_length()
-    return power * 3 // 4 if power * 3 // 4 >= count else power
-
-
 # The tokens in a batch. A CPU is fastest while a batch's activations stay in its caches.
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16384
 
@@ -206,3 +179,26 @@ def _run(model: Model, inputs: list[EncodedInput], shape: tuple[int, int]) -> Ar
 def _pooled(model: Model, ids: Array, lengths: Array, types: Array | None) -> Array:
     outputs, _, _ = run_model(model, ids, lengths, None, Request(), False, types=types, pooled=True)
     return outputs[:, 0]
+
+
+def batches_by_length(
+    lengths: Sequence[int], tokens: int, longest: int
+) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+    """The indices of each batch's texts, and the shape `[B, T]` to pad them to.
+
+    Texts of like length go together, so that little padding is computed and few shapes compiled.
+    A batch has at most `tokens` tokens with its padding, or one text. `T` is at most `longest`.
+    The longest texts come first, and shorter ones fill up their last batch.
+    """
+    left = np.argsort(lengths, kind="stable")[::-1]
+    while len(left):
+        length = min(_rounded_up(max(lengths[left[0]], LEAST_LENGTH)), longest)
+        rows = min(max(tokens // length, 1), _rounded_up(len(left)))
+        yield left[:rows], (rows, length)
+        left = left[rows:]
+
+
+def _rounded_up(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: at most a third of it is padding."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power * 3 // 4 >= count else power

@@ -10,14 +10,15 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from q7x2.arguments import checked_count
-from q7x2.errors import ArgumentError, CapacityError, UnsupportedError
-from q7x2.inference.replies import generate
+from q7x2.errors import CapacityError, UnsupportedError
+from q7x2.inference.generation import generate
 from q7x2.inference.scoring import MOST_ROWS, score_pairs
 from q7x2.io.progress import progress_bar
 from q7x2.models.checks import check_context, check_decoder
 from q7x2.models.edits import EditFunctions
 from q7x2.models.model import Model
 from q7x2.tokenizer import Tokenizer
+from q7x2.tokenizer.interface import check_tokenizer
 
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"}
 
@@ -35,8 +36,7 @@ class Adapter(TemplateLM):
     ) -> None:
         super().__init__()
         check_decoder(model)
-        if not isinstance(tokenizer, Tokenizer):
-            raise ArgumentError(f"Expected a tokenizer, not {type(tokenizer).__name__}.")
+        check_tokenizer(tokenizer)
         length = model.spec.context_length if max_length is None else max_length
         self.max_length = checked_count("max_length", length)
         check_context(model, self.max_length)
@@ -60,12 +60,10 @@ class Adapter(TemplateLM):
         return (chat_template and self._tokenizer.chat_template) or ""
 
     def apply_chat_template(self, chat_history: list, add_generation_prompt: bool = True) -> str:
-        text = self._tokenizer.render_chat(
-            chat_history, add_generation_prompt=add_generation_prompt
-        )
         if add_generation_prompt:
-            return text
+            return self._tokenizer.render_chat(chat_history)
         # The model is to go on with the last message, so the template must not close it.
+        text = self._tokenizer.render_chat(chat_history, add_generation_prompt=False)
         last = chat_history[-1]["content"].strip()
         return text[: text.rindex(last) + len(last)] if last in text else text
 

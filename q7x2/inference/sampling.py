@@ -1,4 +1,4 @@
-"""Choosing the next token, on the device."""
+"""Sampling the next token, on the device."""
 
 from dataclasses import dataclass, field
 from typing import Any

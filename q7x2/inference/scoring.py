@@ -11,7 +11,7 @@ from jax import Array
 
 from q7x2 import xla
 from q7x2.errors import ArgumentError, SourceError, naming_place
-from q7x2.inference.driver import not_finite, power_of_two
+from q7x2.inference.scheduler import not_finite, power_of_two
 from q7x2.io.progress import progress_bar
 from q7x2.meshes import on_auto_axes
 from q7x2.models.cache import Cache, init_cache, with_reserved
@@ -134,17 +134,13 @@ def _by_token(
     ids, lengths = np.zeros((rows, capacity + 1), np.int32), np.zeros(rows, np.int32)
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)], lengths[row] = sequence, len(sequence) - 1
-    size, new_cache = (
-        min(capacity, CHUNK_TOKENS // rows),
-        partial(init_cache, model, rows, capacity),
-    )
+    size = min(capacity, CHUNK_TOKENS // rows)
+    new_cache = partial(init_cache, model, rows, capacity)
     request = request_for_steps(model, functions, new_cache, size, last_only=False)
     cache, found = with_reserved(new_cache(), lengths), []
     for start in range(0, lengths.max(), size):
-        counts = (lengths - start).clip(0, size)
-        cache, *scores = _score_chunk(
-            model, request, cache, ids[:, start : start + size + 1], counts
-        )
+        chunk, counts = ids[:, start : start + size + 1], (lengths - start).clip(0, size)
+        cache, *scores = _score_chunk(model, request, cache, chunk, counts)
         found.append(scores)
     logs, is_top = (np.hstack(parts) for parts in zip(*jax.device_get(found), strict=True))
     return logs, is_top
@@ -155,7 +151,7 @@ def _by_token(
 def _score_chunk(
     model: Model, request: Request, cache: Cache, ids: Array, counts: Array
 ) -> tuple[Cache, Array, Array]:
-    """Take in all of `ids` but the last, and score all but the first."""
+    """Prefill all of `ids` but the last, and score all but the first."""
     logits, cache, _ = run_model(model, ids[:, :-1], counts, cache, request, False)
     chosen = jnp.take_along_axis(logits, ids[:, 1:, None], axis=-1)[..., 0]
     return cache, chosen - jax.nn.logsumexp(logits, -1), chosen == logits.max(-1)

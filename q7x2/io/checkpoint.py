@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from q7x2 import tokenizer
-from q7x2.errors import ArgumentError, UnsupportedError
+from q7x2.errors import ArgumentError, Notes, UnsupportedError, warn
 from q7x2.io.locating import is_gguf, locate, open_container
 from q7x2.io.paths import StrPath
 from q7x2.io.schemes import tensors_of
@@ -92,7 +92,9 @@ def read_stop_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
     """The ids of the tokens that end generation, in ascending order."""
     if checkpoint.container.folder is None:
         return tokenizer.stop_tokens_from_gguf(gguf_keys(checkpoint.container))
-    return tokenizer.stop_tokens_from_folder(checkpoint.container.folder)
+    stops = tokenizer.stop_tokens_from_folder(checkpoint.container.folder, notes := Notes())
+    warn(*notes)
+    return stops
 
 
 def open_checkpoint(source: StrPath | Checkpoint) -> Checkpoint:
@@ -132,7 +134,11 @@ def load_tokenizer(source: StrPath) -> tokenizer.Tokenizer:
         ```
     """
     path = locate(source, weights=False)
+    notes: Notes = []
     if is_gguf(path):
         with open_container(path) as container:
-            return tokenizer.from_gguf(gguf_keys(container))
-    return tokenizer.from_folder(path if path.is_dir() else path.parent)
+            found = tokenizer.from_gguf(gguf_keys(container), notes)
+    else:
+        found = tokenizer.from_folder(path if path.is_dir() else path.parent, notes)
+    warn(*notes)
+    return found

@@ -64,7 +64,7 @@ def _folder_faults(container: Container, report: ModelReport) -> list[str]:
         return []
     try:
         with warnings.catch_warnings(action="ignore"):  # these are for a conversion to give
-            typed = tokenizer.to_gguf(container.folder, report.vocab_size)
+            typed = tokenizer.to_gguf(container.folder, report.vocab_size, [])
     except Error as error:
         return [str(error)]
     keys = {key: plain_value(value) for key, value in typed.items()}

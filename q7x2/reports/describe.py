@@ -24,14 +24,12 @@ from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import has_tower
 from q7x2.quants.formats.table import DTYPES, is_known
 from q7x2.reports.checks import faults_of
-from q7x2.reports.finite import scan
-from q7x2.reports.guesses import guessed_facts, guessed_roles
+from q7x2.reports.facts import guessed_facts, guessed_roles, spec_facts
 from q7x2.reports.imatrix_report import ImatrixReport, report_of_imatrix
-from q7x2.reports.inventory import Item, loaded_items, stored_items, total, totals_by_format
-from q7x2.reports.layouts import spec_facts
+from q7x2.reports.inventory import Item, loaded_items, scan, stored_items, total, totals_by_format
 from q7x2.reports.model_report import ModelReport
 from q7x2.reports.towers import TowerReport, report_of_tower
-from q7x2.tokenizer.files.backend import VOCABULARY_FILES, vocabulary_file
+from q7x2.tokenizer.files import VOCABULARY_FILES, vocabulary_file
 
 
 def describe(

@@ -5,7 +5,7 @@ from typing import Any
 
 import q7x2
 from q7x2.io.display import Displayed, Row, Table, listed
-from q7x2.reports.finite import Scan, count_non_finite
+from q7x2.reports.inventory import Scan, count_non_finite
 
 _HEADER = ("Tensor", "Columns", "Inputs", "Mean square", "Largest", "Smallest", "Active")
 _EXPERT_HEADER = ("Experts", "Fewest inputs")

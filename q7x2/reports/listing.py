@@ -60,16 +60,10 @@ def key_table(entries: Entries) -> Table:
 
 
 def tensor_table(entries: Entries) -> Table:
-    rows: list[Row] = [
-        (
-            name,
-            entry["type"],
-            ", ".join(map(str, entry["shape"])),
-            str(math.prod(entry["shape"])),
-            str(entry["bytes"]),
-        )
-        for name, entry in entries.items()
-    ]
+    rows: list[Row] = []
+    for name, entry in entries.items():
+        shape, values = ", ".join(map(str, entry["shape"])), math.prod(entry["shape"])
+        rows.append((name, entry["type"], shape, str(values), str(entry["bytes"])))
     return Table(rows, ("Tensor", "Type", "Shape", "Values", "Bytes"), align="<<>")
 
 

@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from q7x2.io.display import Displayed, Row, Table, counted, first_few, listed
-from q7x2.reports.finite import Scan
-from q7x2.reports.inventory import Total
+from q7x2.reports.inventory import Scan, Total
 from q7x2.reports.towers import TowerReport
 
 
@@ -167,25 +166,19 @@ class ModelReport(Displayed):
     def _readiness_rows(self) -> list[Row]:
         stems = Counter(".".join(name.split(".")[:2]) for name in self.skipped)
         skipped = [f"{stem} ({counted(count, 'tensor')})" for stem, count in stems.items()]
-        return [
-            ("Ready to run", "yes" if self.ready else "no"),
-            *listed("Unsupported", self.unsupported),
-            *listed("Missing", first_few(self.missing)),
-            *listed("Problems", first_few(self.problems)),
-            *self._tower_readiness_rows(),
-            *listed("Skipped", skipped),
-            *(self.check.rows() if self.check else []),
-        ]
-
-    def _tower_readiness_rows(self) -> list[Row]:
-        if self.tower is None or self._is_tower_alone():
-            return []
-        return [
-            ("Tower ready to run", "yes" if self.tower.ready else "no"),
-            *listed("Tower unsupported", self.tower.unsupported),
-            *listed("Tower missing", first_few(self.tower.missing)),
-            *listed("Tower problems", first_few(self.tower.problems)),
-        ]
+        rows = _readiness(self, "")
+        if self.tower is not None and not self._is_tower_alone():
+            rows += _readiness(self.tower, "tower ")
+        return rows + listed("Skipped", skipped) + (self.check.rows() if self.check else [])
 
     def _is_tower_alone(self) -> bool:
         return self.tower is not None and self.container == "gguf"
+
+
+def _readiness(report: ModelReport | TowerReport, prefix: str) -> list[Row]:
+    return [
+        (f"{prefix}ready to run".capitalize(), "yes" if report.ready else "no"),
+        *listed(f"{prefix}unsupported".capitalize(), report.unsupported),
+        *listed(f"{prefix}missing".capitalize(), first_few(report.missing)),
+        *listed(f"{prefix}problems".capitalize(), first_few(report.problems)),
+    ]

@@ -1,20 +1,67 @@
-"""Tokenizing with a whole pipeline of the `tokenizers` library."""
+"""Pipelines of the `tokenizers` library: the steps that several share, and encoding with one."""
 
 import functools
 import json
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
-from q7x2.errors import SourceError
+from q7x2.errors import Error, SourceError
 from q7x2.tokenizer import spelling
-from q7x2.tokenizer.files.backend import blaming, steps_of
+
+Step = dict[str, Any]  # one normalizer, pre-tokenizer or decoder, as `tokenizer.json` has it
+RUN_OF_SPACES = {"Regex": " {2,}"}  # the pattern of a normalizer that joins spaces
+
+
+@contextmanager
+def blaming(path: Path | str) -> Iterator[None]:
+    """Report any failure of a tokenizer library as a fault of the vocabulary file."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError, Warning, Error):
+        raise
+    except BaseException as error:  # a Rust panic arrives as a bare BaseException
+        raise SourceError(f"{path} is not a valid tokenizer: {str(error)!r:.300}.") from None
+
+
+def steps(stage: Step | None) -> list[Step]:
+    """The steps of one stage of a `tokenizer.json`, such as its normalizer, as a flat list."""
+    if not stage:
+        return []
+    for key in ("normalizers", "pretokenizers", "decoders"):
+        if key in stage:
+            return [step for inner in stage[key] for step in steps(inner)]
+    return [stage]
+
+
+def steps_of(stage: Any) -> list[Step]:
+    """`steps` for a stage of a pipeline that is built already."""
+    return [] if stage is None else steps(json.loads(stage.__getstate__()))
+
+
+def space_marks(has_prefix: bool) -> list[normalizers.Normalizer]:
+    """The normalizers that write SentencePiece's mark for each space, and perhaps before a text."""
+    prefix = [normalizers.Prepend(spelling.SPACE)] if has_prefix else []
+    return [*prefix, normalizers.Replace(" ", spelling.SPACE)]
+
+
+def byte_level_pipeline(model: tokenizers.models.BPE, *patterns: str) -> tokenizers.Tokenizer:
+    """Byte-level BPE that first splits text by each of `patterns` in turn."""
+    pipeline = tokenizers.Tokenizer(model)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_letters])
+    pipeline.decoder = tokenizers.decoders.ByteLevel()
+    return pipeline
 
 
 class PipelineCodec:
-    """The part of a `Codec` that a pipeline decides. Errors blame `origin`.
+    """The `Codec` of a whole pipeline. Errors blame `origin`.
 
     The library's decoder gives only whole strings, so tokens are turned into bytes here, which lets
     text be streamed even when a character spans two tokens.
@@ -25,13 +72,16 @@ class PipelineCodec:
         self._origin = origin
         self._lock = threading.Lock()
         self._decoders = {step["type"] for step in steps_of(backend.decoder)}
-        self._byte_level = "ByteLevel" in self._decoders or any(
-            step["type"] == "ByteLevel" for step in steps_of(backend.pre_tokenizer)
-        )
+        splitting = {step["type"] for step in steps_of(backend.pre_tokenizer)}
+        self._byte_level = "ByteLevel" in self._decoders | splitting
         self.added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self.added.items() if token.special)
-        probe = b"".join(map(self.piece, self._probe()))
-        self.space_prefix = probe.startswith(b" ") and not self._byte_level
+        try:  # a plain letter shows what encoding puts before a text
+            probe = self.encode("a", parse_special=True)
+        except SourceError:  # a vocabulary with neither that letter nor an unknown token
+            probe = []
+        has_space = b"".join(map(self.piece, probe)).startswith(b" ")
+        self.space_prefix = has_space and not self._byte_level
 
     def __getstate__(self) -> dict[str, Any]:
         """A lock cannot be pickled, so a copy gets its own."""
@@ -69,13 +119,6 @@ class PipelineCodec:
                 self.backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2)
             )
         return twice[len(once) :].encode()
-
-    def _probe(self) -> list[int]:
-        """The ids of a plain letter, which show what encoding puts before a text."""
-        try:
-            return self.encode("a", parse_special=True)
-        except SourceError:  # a vocabulary with neither that letter nor an unknown token
-            return []
 
     @functools.cached_property
     def _plain_backend(self) -> tokenizers.Tokenizer:

@@ -6,7 +6,6 @@ from gguf.vocab import bytes_to_unicode
 
 SPACE = "▁"  # SentencePiece's mark for a space
 GEMMA4_TURN_END = "<turn|>"  # the token that tells Gemma 4's vocabulary from Gemma 3's
-CONTINUATION = "##"  # WordPiece's mark for a token that goes on with a word
 FAIRSEQ_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")  # the first ids of RoBERTa and XLM-R
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -32,17 +31,3 @@ def sentencepiece_bytes(token: str) -> bytes:
     if match := BYTE_TOKEN.fullmatch(token):
         return bytes.fromhex(match[1])
     return raw_bytes(token.replace(SPACE, " "))
-
-
-def wordpiece_to_gguf(token: str) -> str:
-    """GGUF marks the tokens that start a word, not the others: "un", "##do" are "▁un", "do"."""
-    if token.startswith(CONTINUATION) and token != CONTINUATION:
-        return token.removeprefix(CONTINUATION)
-    return token and SPACE + token
-
-
-def wordpiece_from_gguf(token: str) -> str:
-    """The inverse of `wordpiece_to_gguf`."""
-    if token.startswith(SPACE) and token != SPACE:
-        return token.removeprefix(SPACE)
-    return CONTINUATION + token

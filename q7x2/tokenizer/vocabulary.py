@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from tokenizers import AddedToken
 
-from q7x2.errors import SourceError, UnsupportedError, warn
+from q7x2.errors import Notes, SourceError, UnsupportedError
+from q7x2.tokenizer.interface import Framing
 from q7x2.tokenizer.splitters import SPLITTERS, Splitter
 
 GGML = "tokenizer.ggml."
@@ -18,6 +20,9 @@ NFC_KEY = "q7x2.tokenizer.nfc"
 STRIP_LEFT_KEY, STRIP_RIGHT_KEY = "q7x2.tokenizer.lstrip_ids", "q7x2.tokenizer.rstrip_ids"
 SECOND_TYPE_KEY = "q7x2.tokenizer.second_type"  # the token type of a pair's second text
 TRUNCATE_LEFT_KEY = "q7x2.tokenizer.truncate_left"
+EXTRA_STOPS_KEY = "q7x2.tokenizer.stop_token_ids"
+SUPPRESSED_KEY = GGML + "suppress_tokens"
+_OLLAMA_STOPS_KEY = GGML + "eos_token_ids"
 ENCODER_MODELS = ("bert", "t5")  # GGUF's names for WordPiece and Unigram
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's token types
 
@@ -77,16 +82,13 @@ class Vocabulary:
         model: The algorithm: `gpt2` (byte-level BPE), `llama` (SentencePiece), `gemma4`, `bert`
             (WordPiece) or `t5` (Unigram).
         roles: The ids of the special tokens, by names such as `bos`.
-        prefix: The ids that go before a text. `suffix` has those that go after it.
-        separators: The ids between the texts of a pair, if the vocabulary has a separator.
-        second_type: The token type of a pair's second text.
-        truncates_left: Whether a text that is too long loses its start.
+        added: The tokens that are matched as whole strings, and whether each is a control token.
         space_prefix: Whether a space is put before the text.
         nfc: Whether text is normalized to Unicode's NFC first.
         blanks: The characters that an added token may swallow, or None for all white space.
     """
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, metadata: Mapping[str, Any], notes: Notes) -> None:
         self.model: str = _model(metadata)
         self.tokens: list[str] = array(metadata, GGML + "tokens", str)
         if not self.tokens:
@@ -97,26 +99,20 @@ class Vocabulary:
         if any(map(math.isnan, self.scores)):
             raise SourceError(f"{GGML}scores holds NaN.")
         self.merges = self._merges(metadata) if self.model in ("gpt2", "gemma4") else []
-        self.splitter = _splitter(metadata) if self.model == "gpt2" else Splitter(())
+        self.splitter = _splitter(metadata, notes) if self.model == "gpt2" else Splitter(())
 
         found = {role: token_id(metadata, name, len(self.tokens)) for role, name in ROLES.items()}
         self.roles = {role: token for role, token in found.items() if token is not None}
-        self.templates = _templates(metadata)
+        self.templates = {
+            key[len(TEMPLATE_KEY) + 1 :] or "default": scalar(metadata, key, str, "")
+            for key in metadata
+            if key == TEMPLATE_KEY or key.startswith(TEMPLATE_KEY + ".")
+        }
+        self.framing = self._framing(metadata)
+        self.added = self._added(metadata)
 
-        is_sentencepiece = self.model == "llama"
-        is_wordpiece = self.model == "bert"
-        self.prefix, self.suffix = (
-            self._bert_ends(metadata) if is_wordpiece else self._ends(metadata)
-        )
-        self.separators = self._separators(metadata)
-        has_types = is_wordpiece and scalar(metadata, GGML + "token_type_count", int, 2) > 1
-        self.second_type: int = scalar(metadata, SECOND_TYPE_KEY, int, int(has_types))
-        if self.second_type < 0:
-            raise SourceError(f"{SECOND_TYPE_KEY} is negative: {self.second_type}.")
-        self.truncates_left: bool = scalar(metadata, TRUNCATE_LEFT_KEY, bool, False)
-        self.space_prefix: bool = is_sentencepiece and scalar(
-            metadata, GGML + "add_space_prefix", bool, True
-        )
+        is_spm = self.model == "llama"
+        self.space_prefix: bool = is_spm and scalar(metadata, GGML + "add_space_prefix", bool, True)
         self.nfc: bool = scalar(metadata, NFC_KEY, bool, False)
         self._strip_left = set(array(metadata, STRIP_LEFT_KEY, int))
         self._strip_right = set(array(metadata, STRIP_RIGHT_KEY, int))
@@ -140,8 +136,42 @@ class Vocabulary:
             return token not in ("<unk>", "<s>", "<|endoftext|>")
         return self.ids[token] in self._strip_right
 
+    def added_token(self, token: str, name: str, normalized: bool = False) -> AddedToken:
+        """One of `added` for the `tokenizers` library, which knows it as `name`."""
+        strips = {"lstrip": self.strips_left(token), "rstrip": self.strips_right(token)}
+        return AddedToken(name, special=self.added[token], normalized=normalized, **strips)
+
+    def _added(self, metadata: Mapping[str, Any]) -> dict[str, bool]:
+        added = {
+            token: kind != USER_DEFINED
+            for token, kind in zip(self.tokens, self.types, strict=True)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED) and token in self.ids
+        }
+        # Some files label stop tokens as normal, which llama.cpp corrects as it loads them.
+        for stop in () if self.model in ENCODER_MODELS else stop_tokens_from_gguf(metadata):
+            token = self.tokens[stop]
+            if self.types[stop] == NORMAL and re.fullmatch(r"<[!-~｜▁]+>|\[[A-Z]+\]", token):
+                added[token] = True
+        return added
+
+    def _framing(self, metadata: Mapping[str, Any]) -> Framing:
+        is_wordpiece = self.model == "bert"
+        prefix, suffix = self._bert_ends(metadata) if is_wordpiece else self._ends(metadata)
+        separators = []
+        if "sep" in self.roles:
+            # As in llama.cpp, the first text ends as any text does, and then SEP may follow.
+            add_sep = scalar(metadata, GGML + "add_sep_token", bool, False)
+            if is_wordpiece:  # without add_eos_token, SEP is what ends the first text
+                add_sep &= scalar(metadata, GGML + "add_eos_token", bool, False)
+            separators = [*suffix, self.roles["sep"]] if add_sep else suffix
+        has_types = is_wordpiece and scalar(metadata, GGML + "token_type_count", int, 2) > 1
+        if (second_type := scalar(metadata, SECOND_TYPE_KEY, int, int(has_types))) < 0:
+            raise SourceError(f"{SECOND_TYPE_KEY} is negative: {second_type}.")
+        bos_id, eos_id = self.roles.get("bos"), self.roles.get("eos")
+        truncates_left = scalar(metadata, TRUNCATE_LEFT_KEY, bool, False)
+        return Framing(bos_id, eos_id, prefix, suffix, separators, second_type, truncates_left)
+
     def _ends(self, metadata: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-        """The ids before a text, and those after it."""
         add_bos = self.model == "llama" or self.splitter.add_bos
         add_bos = scalar(metadata, GGML + "add_bos_token", bool, add_bos) or self.model == "gemma4"
         add_eos = scalar(metadata, GGML + "add_eos_token", bool, self.model == "t5")
@@ -160,15 +190,6 @@ class Vocabulary:
             )
         self.roles |= {"bos": first, "eos": self.roles["sep"]}
         return [first], [self.roles["sep"]]
-
-    def _separators(self, metadata: Mapping[str, Any]) -> list[int]:
-        """As in llama.cpp, the first text ends as any text does, and then SEP may follow."""
-        if "sep" not in self.roles:
-            return []
-        add_sep = scalar(metadata, GGML + "add_sep_token", bool, False)
-        if self.model == "bert":  # without add_eos_token, SEP is what ends the first text
-            add_sep &= scalar(metadata, GGML + "add_eos_token", bool, False)
-        return [*self.suffix, self.roles["sep"]] if add_sep else self.suffix
 
     def _per_token(
         self, metadata: Mapping[str, Any], name: str, default: float, *kinds: type
@@ -207,10 +228,10 @@ def _model(metadata: Mapping[str, Any]) -> str:
     return model
 
 
-def _splitter(metadata: Mapping[str, Any]) -> Splitter:
+def _splitter(metadata: Mapping[str, Any], notes: Notes) -> Splitter:
     name = scalar(metadata, GGML + "pre", str)
     if not name:
-        warn(
+        notes.append(
             f"The GGUF has no {GGML}pre, so a generic pre-tokenizer is used and quality may "
             "suffer. Convert the model again."
         )
@@ -235,9 +256,49 @@ def _index(tokens: list[str]) -> dict[str, int]:
     return ids
 
 
-def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        key[len(TEMPLATE_KEY) + 1 :] or "default": scalar(metadata, key, str, "")
-        for key in metadata
-        if key == TEMPLATE_KEY or key.startswith(TEMPLATE_KEY + ".")
-    }
+# Tokens that end generation in any vocabulary that has them.
+_ENDINGS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "</s>", "<eos>", "[EOS]"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>", "<turn|>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "<end_of_utterance>", "[e~["),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+}
+# The token with any of these roles ends generation. If the GGUF has no key for a role, the first
+# of its names that is in the vocabulary is taken.
+_STOP_ROLES = {
+    "eos": (),
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_STOP_NAMES = _ENDINGS.union(*_STOP_ROLES.values())
+
+
+def stop_tokens_from_gguf(metadata: Mapping[str, Any]) -> tuple[int, ...]:
+    """The ids that end generation, as llama.cpp finds them, in ascending order."""
+    tokens = array(metadata, GGML + "tokens", str)
+    named = {token: i for i, token in enumerate(tokens) if token in _STOP_NAMES}
+    stops = {i for token, i in named.items() if token in _ENDINGS}
+    for role, names in _STOP_ROLES.items():
+        if (stated := token_id(metadata, role, len(tokens))) is not None:
+            stops.add(stated)
+        else:
+            stops.update([named[name] for name in names if name in named][:1])
+
+    # In gpt-oss's and Solar's formats, <|end|> closes one message of a reply that goes on.
+    if named.keys() & {"<|call|>", "<|calls|>"} and named.keys() & {"<|return|>", "<|flush|>"}:
+        stops.discard(named.get("<|end|>", -1))
+    # In Gemma 4's vocabulary, </s> is an HTML tag.
+    if "<|tool_response>" in named:
+        stops.discard(named.get("</s>", -1))
+
+    for key in (EXTRA_STOPS_KEY, _OLLAMA_STOPS_KEY):
+        stops.update(i for i in array(metadata, key, int) if 0 <= i < len(tokens))
+    return tuple(sorted(stops))
+
+
+def suppressed_tokens_from_gguf(metadata: Mapping[str, Any]) -> tuple[int, ...]:
+    """The ids that generation must never choose, in ascending order."""
+    return tuple(sorted({i for i in array(metadata, SUPPRESSED_KEY, int) if i >= 0}))

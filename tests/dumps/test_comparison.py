@@ -6,7 +6,7 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.reports.dump_files import Entry, write_dump
+from q7x2.reports.dumps import Entry, write_dump
 
 NAN, INF = float("nan"), float("inf")
 SOUND = {"token_embd.output": [1.0, 1.0], "blk.2.output": [3.0, 4.0], "blk.10.output": [1.0, 0.0]}
@@ -119,8 +119,7 @@ def test_the_plot(tmp_path, capsys):
 
 
 def test_a_plot_without_matplotlib(tmp_path, monkeypatch):
-    for module in ("q7x2.reports.dump_plotting", "q7x2.io.figures"):
-        monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.delitem(sys.modules, "q7x2.io.figures", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(q7x2.UnsupportedError, match=r"q7x2\[plot\]"):
         compare(tmp_path, SOUND, SOUND).plot()

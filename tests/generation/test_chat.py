@@ -1,4 +1,4 @@
-"""A conversation gives the tokens of a fresh run, and takes in only the new ones."""
+"""A conversation gives the tokens of a fresh run, and prefills only the new ones."""
 
 import io
 
@@ -6,7 +6,7 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.inference import driver
+from q7x2.inference import scheduler
 from q7x2.io.terminal import printable
 from tests.support.families import folder_of  # noqa: F401
 
@@ -17,19 +17,19 @@ SETTINGS = {"max_new_tokens": 6, "stop_tokens": ()}
 
 @pytest.fixture
 def prefilled(monkeypatch):
-    """The ids that reach the program which takes in prompts."""
-    seen, prefill = [], driver.prefill
+    """The ids that reach the prefill program."""
+    seen, prefill = [], scheduler.prefill
 
     def recording(model, rules, state, tokens, counts, overrides):
         seen.extend(tokens[0, : counts[0]].tolist())
         return prefill(model, rules, state, tokens, counts, overrides)
 
-    monkeypatch.setattr(driver, "prefill", recording)
+    monkeypatch.setattr(scheduler, "prefill", recording)
     return seen
 
 
 def converse(folder, turns, prefilled, **settings):
-    """Checks each reply against a fresh run. Yields each prompt, and the ids that were taken in."""
+    """Checks each reply against a fresh run. Yields each prompt, and its prefilled ids."""
     model, tokenizer = q7x2.load(folder), q7x2.load_tokenizer(folder)
     chat = q7x2.Chat(model, tokenizer, system="Be brief.", **SETTINGS | settings)
     for turn in turns:

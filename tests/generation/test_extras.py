@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import q7x2
-from q7x2.inference import loop
-from q7x2.inference.replies import single_run
+from q7x2.inference import decode_loop
+from q7x2.inference.generation import single_run
+from q7x2.inference.scheduler import Choice, StopStrings
 from q7x2.inference.scoring import score_pairs
-from q7x2.inference.stop_strings import Choice, StopStrings
 from tests.support.hooks import hooked, reference_model, twins  # noqa: F401
 from tests.support.numeric import random_tokens, relative_error
 from tests.test_accelerators import as_on_a_gpu  # noqa: F401
@@ -89,10 +89,10 @@ def test_a_penalty_a_processor_and_an_edit_give_transformers_tokens(model, tiny_
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_an_accelerators_burst_still_decides_nothing(model):
+def test_an_accelerators_burst_has_no_data_dependent_control_flow(model):
     run = single_run(model, PROMPTS[0], **EXTRAS)
     run.start()
-    burst = loop.advance.trace(model, run._rules_for(1), run.state, loop.BURST).jaxpr
+    burst = decode_loop.advance.trace(model, run._rules_for(1), run.state, decode_loop.BURST).jaxpr
     assert "scan[" in str(burst)
     assert "cond[" not in str(burst)
     assert "while[" not in str(burst)

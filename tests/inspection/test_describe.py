@@ -18,7 +18,7 @@ from q7x2.models.spec import ModelSpec
 from q7x2.quants.formats import GGUF_FORMATS
 from q7x2.quants.formats.table import BLOCKS
 from q7x2.reports.describe import _ACTIVATION_FORMATS
-from q7x2.reports.layouts import spec_facts
+from q7x2.reports.facts import spec_facts
 from tests.support.containers import raw_gguf, reference_gguf
 from tests.support.tiny import write_tiny_model
 

@@ -7,7 +7,7 @@ import json
 import sentencepiece
 from transformers import AutoTokenizer
 
-from q7x2.tokenizer.pairs import encode_inputs
+from q7x2.tokenizer.interface import encode_inputs
 from tests.support.vocabularies import MARKS, TEXTS, edit, spec_of, texts
 
 # llama.cpp and transformers agree on these,

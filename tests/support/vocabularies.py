@@ -11,6 +11,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 from tokenizers.processors import TemplateProcessing
 
+import q7x2.tokenizer
+from q7x2.errors import warn
+
 TEXTS = [
     "",
     " ",
@@ -43,6 +46,24 @@ PATTERNS = {
 PATTERNS["smaug-bpe"] = PATTERNS["llama-bpe"]
 BYTE_LEVEL = ["gpt-2", "smollm", *PATTERNS]
 KINDS = [*BYTE_LEVEL, "llama2", "gemma3", "gemma4"]
+
+
+def _saying_notes(function):
+    """`function` as its callers use it: its notes become warnings."""
+
+    def saying(*arguments):
+        result = function(*arguments, notes := [])
+        warn(*notes)
+        return result
+
+    return saying
+
+
+from_folder = _saying_notes(q7x2.tokenizer.from_folder)
+from_gguf = _saying_notes(q7x2.tokenizer.from_gguf)
+stop_tokens_from_folder = _saying_notes(q7x2.tokenizer.stop_tokens_from_folder)
+to_gguf = _saying_notes(q7x2.tokenizer.to_gguf)
+write_folder = _saying_notes(q7x2.tokenizer.write_folder)
 
 
 def texts(count=100):

@@ -5,9 +5,20 @@ import pytest
 import tokenizers
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
-from q7x2.tokenizer import from_folder, from_gguf, stop_tokens_from_gguf, to_gguf
+from q7x2.tokenizer import stop_tokens_from_gguf
 from q7x2.tokenizer.splitters import SPLITTERS
-from tests.support.vocabularies import KINDS, MARKS, TEXTS, LlamaCpp, edit, save, texts
+from tests.support.vocabularies import (
+    KINDS,
+    MARKS,
+    TEXTS,
+    LlamaCpp,
+    edit,
+    from_folder,
+    from_gguf,
+    save,
+    texts,
+    to_gguf,
+)
 
 ROWS = 640
 G = "tokenizer.ggml."

@@ -8,17 +8,24 @@ from huggingface_hub import snapshot_download
 from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
+import q7x2.tokenizer
 from q7x2.errors import SourceError, UnsupportedError
-from q7x2.tokenizer import (
+from q7x2.tokenizer import stop_tokens_from_gguf
+from tests.support.tokenizer import CHAT_TEMPLATE, write_tiny_tokenizer
+from tests.support.vocabularies import (
+    BYTE_LEVEL,
+    KINDS,
+    MARKS,
+    LlamaCpp,
+    edit,
     from_folder,
     from_gguf,
+    save,
     stop_tokens_from_folder,
-    stop_tokens_from_gguf,
+    texts,
     to_gguf,
     write_folder,
 )
-from tests.support.tokenizer import CHAT_TEMPLATE, write_tiny_tokenizer
-from tests.support.vocabularies import BYTE_LEVEL, KINDS, MARKS, LlamaCpp, edit, save, texts
 
 ROWS = 640
 G = "tokenizer.ggml."
@@ -166,6 +173,19 @@ def test_nfc_is_kept_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="NFC"):
         metadata = to_gguf(tmp_path, ROWS)
     assert from_gguf(metadata).encode(MARKS) == original.encode(MARKS).ids
+
+
+@pytest.mark.filterwarnings("error")
+def test_notes_are_appended_and_nothing_warns(tmp_path):
+    save("llama-bpe", tmp_path, add_bos_token=False)
+    notes = ["earlier"]
+    q7x2.tokenizer.from_folder(tmp_path, notes)
+    metadata = q7x2.tokenizer.to_gguf(tmp_path, ROWS, notes)
+    del metadata[G + "pre"]
+    q7x2.tokenizer.from_gguf(metadata, notes)
+    q7x2.tokenizer.write_folder(metadata, tmp_path / "out", notes)
+    causes = ["earlier", *["add_bos_token"] * 2, *["generic pre-tokenizer"] * 2]
+    assert all(cause in note for cause, note in zip(causes, notes, strict=True))
 
 
 def test_lists_of_eos_ids(tmp_path):

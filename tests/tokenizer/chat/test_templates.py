@@ -5,8 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
-from q7x2.tokenizer import from_folder, from_gguf
-from tests.support.vocabularies import save
+from tests.support.vocabularies import from_folder, from_gguf, save
 
 CHAT = [{"role": "user", "content": " Héllo <b> "}, {"role": "assistant", "content": "a</think>b"}]
 TOOLS = [{"name": "look", "parameters": {"z": [1, 2.5, None], "a": "é<"}}]

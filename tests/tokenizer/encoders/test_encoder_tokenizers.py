@@ -1,16 +1,24 @@
 import json
-import warnings
 
 import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+import q7x2.tokenizer
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
-from q7x2.tokenizer import from_folder, from_gguf, to_gguf, write_folder
-from q7x2.tokenizer.pairs import encode_inputs
+from q7x2.tokenizer.interface import encode_inputs
 from tests.support.encoder_vocabularies import COMMON, assert_encodes_as, save_bare, save_whole
 from tests.support.marks import slow_but_for
-from tests.support.vocabularies import TEXTS, LlamaCpp, edit, save
+from tests.support.vocabularies import (
+    TEXTS,
+    LlamaCpp,
+    edit,
+    from_folder,
+    from_gguf,
+    save,
+    to_gguf,
+    write_folder,
+)
 
 ROWS = 640
 G = "tokenizer.ggml."
@@ -20,10 +28,8 @@ KINDS = ["bert", "roberta", "xlm-roberta"]
 def assert_all_forms_agree(folder, warning=None):
     """The folder, its GGUF keys and the folder written from those encode as transformers does."""
     oracle = AutoTokenizer.from_pretrained(folder)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        metadata = to_gguf(folder, ROWS)
-    said = " ".join(str(each.message) for each in caught)
+    metadata = q7x2.tokenizer.to_gguf(folder, ROWS, notes := [])
+    said = " ".join(notes)
     assert warning in said if warning else not said
     write_folder(metadata, folder / "out")
     for tokenizer in (from_folder(folder), from_gguf(metadata)):

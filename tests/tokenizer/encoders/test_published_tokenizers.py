@@ -10,10 +10,9 @@ from transformers import AutoTokenizer, XLMRobertaConfig
 
 import q7x2
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.tokenizer import to_gguf
 from tests.support.encoder_vocabularies import COMMON, assert_encodes_as, save_whole
 from tests.support.marks import slow_but_for
-from tests.support.vocabularies import MARKS
+from tests.support.vocabularies import MARKS, to_gguf
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"  # its tokenizer.json pads and truncates
 CASED = "google-bert/bert-base-cased"

@@ -11,9 +11,19 @@ from transformers import AutoTokenizer
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from q7x2.errors import SourceError, UnsupportedError
-from q7x2.tokenizer import from_folder, from_gguf, stop_tokens_from_folder, to_gguf
 from q7x2.tokenizer.spelling import byte_level_bytes
-from tests.support.vocabularies import PATTERNS, TEXTS, LlamaCpp, edit, save, texts
+from tests.support.vocabularies import (
+    PATTERNS,
+    TEXTS,
+    LlamaCpp,
+    edit,
+    from_folder,
+    from_gguf,
+    save,
+    stop_tokens_from_folder,
+    texts,
+    to_gguf,
+)
 
 ROWS = 700
 G = "tokenizer.ggml."

@@ -1,4 +1,4 @@
-"""Running a prompt step by step, and saving what its taps see."""
+"""`dump`: running a prefill and some decode steps, and saving the activations that taps see."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from q7x2.models.checks import check_context, check_model, checked_prompt
 from q7x2.models.forward import step
 from q7x2.models.model import Model
 from q7x2.models.taps import Request, tap
-from q7x2.reports.dump_files import Entry, checked_folder, write_dump
+from q7x2.reports.dumps import Entry, checked_folder, write_dump
 
 
 def dump(

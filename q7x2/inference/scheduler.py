@@ -1,7 +1,7 @@
-"""The host's side of generation."""
+"""The host's side of generation: chunked prefill, bursts of decode steps, and stop strings."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +11,21 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from q7x2.arguments import checked_count, checked_number
+from q7x2.arguments import as_list, checked_count, checked_number
 from q7x2.closures import Closure, traced
-from q7x2.errors import SourceError
-from q7x2.inference.loop import BROKEN, BURST, NO_TOKEN, Emitted, Rules, State, advance, prefill
+from q7x2.errors import ArgumentError, SourceError
+from q7x2.inference.decode_loop import (
+    BROKEN,
+    BURST,
+    NO_TOKEN,
+    Emitted,
+    Rules,
+    State,
+    advance,
+    prefill,
+)
 from q7x2.inference.prompts import ImagePrompt, Prompts
 from q7x2.inference.sampling import Sampler
-from q7x2.inference.stop_strings import Choice, StopStrings, checked_stop_strings
 from q7x2.meshes import put
 from q7x2.models.cache import Cache, init_cache, with_most_tokens, with_reserved
 from q7x2.models.checks import check_decoder
@@ -26,9 +34,9 @@ from q7x2.models.forward import request_for_steps
 from q7x2.models.model import Model, is_on_cpu
 from q7x2.models.taps import checked_edit
 from q7x2.quants.products import checked_ids
-from q7x2.tokenizer.core import Tokenizer, decode_pieces, token_bytes
+from q7x2.tokenizer.interface import Tokenizer, check_text, decode_pieces, token_bytes
 
-# Few shapes mean few compilations: prompts go in by chunks of three sizes, and capacities double.
+# Few shapes mean few compilations: prefill chunks have three sizes, and capacities double.
 SHORT_CHUNK, LONG_CHUNK = 64, 512
 MOST_CHUNK_TOKENS = 2048  # in all rows, which bounds scratch memory
 LEAST_CAPACITY = 512  # tokens in all rows
@@ -37,9 +45,17 @@ LEAST_DEPTH = 256  # an accelerator reads at least this many cached tokens of a 
 Prompt = Sequence[int] | ArrayLike | ImagePrompt
 
 
-class Extras(NamedTuple):
-    """`generate`'s arguments of these names. At their defaults they add nothing to its programs."""
+class Settings(NamedTuple):
+    """`generate`'s arguments of these names. A default adds nothing to the compiled programs."""
 
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    stop_tokens: Iterable[int] | None = None
+    seed: int = 0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    cache_dtype: Any = None
     repetition_penalty: float = 1.0
     logits_processor: Callable[..., Array] | None = None
     edit: EditFunctions | None = None
@@ -48,75 +64,88 @@ class Extras(NamedTuple):
     logprobs: bool = False
 
 
-NO_EXTRAS = Extras()
+class Choice(NamedTuple):
+    """One generated token."""
+
+    row: int
+    token: int
+    logprob: float | None
+
+
+class StopStrings:
+    """Holds one row's tokens back until it is clear that no stop string begins in them.
+
+    One may begin inside a token. Once it `is_found`, `tail` has that token's text before it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, strings: Iterable[str]) -> None:
+        self._tokenizer, self._stops = tokenizer, [string.encode() for string in strings]
+        self._held: deque[tuple[Choice, bytes]] = deque()
+        self.is_found, self.tail = False, b""
+
+    def add(self, choice: Choice) -> list[Choice]:
+        """Take the next token, and return those that are now certain to be in the reply."""
+        self._held.append((choice, token_bytes(self._tokenizer, choice.token)))
+        text = b"".join(piece for _, piece in self._held)
+        starts = [text.find(stop) for stop in self._stops if stop in text]
+        self.is_found = bool(starts)
+        if not starts:  # the end of the text may be the start of one
+            starts = [i for s in self._stops for i in range(len(text)) if s.startswith(text[i:])]
+        clear, certain = text[: min(starts, default=len(text))], []
+        while self._held and len(self._held[0][1]) <= len(clear):
+            choice, piece = self._held.popleft()
+            certain.append(choice)
+            clear = clear[len(piece) :]
+        if self.is_found:
+            self.tail = clear
+            self._held.clear()
+        return certain
+
+    def rest(self) -> list[Choice]:
+        """The tokens that are still held when the reply ends for another reason."""
+        return [choice for choice, _ in self._held]
 
 
 class Run:
-    """One generation. Making it checks the input; `tokens` or `choices` does the work.
+    """One generation. Making it checks the input; `streamed` or `choices` does the work."""
 
-    `total_tokens` limits each prompt and its reply together.
-
-    Attributes:
-        spans: The most tokens that each row will take in.
-        state: After `start`, what the device has come to.
-        taken: After `start`, how many of each prompt's tokens are in its cache.
-    """
-
-    state: State
-    taken: np.ndarray
+    budgets: np.ndarray  # the most tokens in each reply
+    spans: np.ndarray  # the most tokens that each row of the KV cache will hold
+    state: State  # after `start`
+    prefilled: np.ndarray  # after `start`: how many of each prompt's tokens are in the cache
 
     def __init__(
-        self,
-        model: Model,
-        prompts: Sequence[Prompt],
-        max_new_tokens: int,
-        stop_tokens: Iterable[int] | None,
-        seed: int,
-        sampler: Sampler,
-        cache_dtype: Any = None,
-        total_tokens: int | None = None,
-        *,
-        extras: Extras = NO_EXTRAS,
-        least_capacity: int = 0,
+        self, model: Model, prompts: Sequence[Prompt], settings: Settings, least_capacity: int = 0
     ) -> None:
+        sampler = Sampler.of(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
         check_decoder(model)
-        self.model, self.cache_dtype, self.extras = model, cache_dtype, extras
-        self.prompts = Prompts(model, prompts)
-        self.lengths = self.prompts.lengths
-        context = model.spec.context_length
-        most = min(checked_count("max_new_tokens", max_new_tokens, 0), context)
-        self.budgets = np.minimum(most, (total_tokens or context + 1) - self.lengths).astype(
-            np.int32
-        )
+        self.model, self.settings, self.prompts = model, settings, Prompts(model, prompts)
+        self.lengths, context = self.prompts.lengths, model.spec.context_length
+        most = min(checked_count("max_new_tokens", settings.max_new_tokens, 0), context)
+        self.budgets = np.minimum(most, context + 1 - self.lengths).astype(np.int32)
         self.spans = self.lengths + self.budgets - 1
         least = max(LEAST_CAPACITY // max(len(self.spans), 1), least_capacity)
         self.capacity = power_of_two(int(self.spans.max(initial=least)))
 
-        self.is_stop = _stop_mask(model, stop_tokens)
-        strings = checked_stop_strings(extras.stop_strings, tokenizer := extras.tokenizer)
+        self.is_stop = _stop_mask(model, settings.stop_tokens)
+        strings = _checked_stop_strings(settings.stop_strings, tokenizer := settings.tokenizer)
         self._stops = [StopStrings(tokenizer, strings) for _ in self.spans] if tokenizer else []
-        seeds = _seeds(checked_count("seed", seed, 0), self.prompts.contents())
-        penalty = checked_number("repetition_penalty", extras.repetition_penalty, 1e-6)
+        seeds = _seeds(checked_count("seed", settings.seed, 0), self.prompts.contents())
+        penalty = checked_number("repetition_penalty", settings.repetition_penalty, 1e-6)
         divisor = None if penalty == 1 else np.float32(penalty)
-        rules = Rules(
-            sampler, *jax.device_put((seeds, self.is_stop, self.prompts.shifts(), divisor))
-        )
-        self.rules = rules._replace(processor=self._processor())
-        self._edit, self._rules_by_size = checked_edit(extras.edit), dict[int, Rules]()
+        arrays = jax.device_put((seeds, self.is_stop, self.prompts.shifts(), divisor))
+        self.rules = Rules(sampler, *arrays)._replace(processor=self._processor())
+        self._edit, self._rules_by_size = checked_edit(settings.edit), dict[int, Rules]()
         if len(self.spans):
             self._rules_for(1)  # a wrong edit fails here
 
-    def tokens(self, burst: int) -> Iterator[tuple[int, int]]:
-        """Pairs of row and id. The host waits for the device once for every `burst` steps."""
-        return ((row, token) for row, token, _ in self.choices(burst))
-
     def streamed(self) -> Iterator[int]:
         """The ids of a single row, as soon as the device can give them without idling."""
-        return (token for _, token in self.tokens(1 if is_on_cpu(self.model) else BURST))
+        return (choice.token for choice in self.choices(1 if is_on_cpu(self.model) else BURST))
 
     def text(self, row: int, tokens: Iterable[int]) -> Iterator[str]:
         """The text of a row's `tokens` as they come, and then any that precedes its stop string."""
-        tokenizer = self.extras.tokenizer
+        tokenizer = self.settings.tokenizer
         assert tokenizer is not None
 
         def pieces() -> Iterator[bytes]:
@@ -126,79 +155,75 @@ class Run:
         return decode_pieces(tokenizer, pieces())
 
     def choices(self, burst: int) -> Iterator[Choice]:
-        """As `tokens`, with each one's log-probability if that was asked for."""
+        """The replies' tokens. The host syncs with the device once in `burst` decode steps."""
         if not self.budgets.any():
             return
         if not hasattr(self, "state"):
             self.start()
-        self.take_in(self.lengths)
+        self.prefill(self.lengths)
         left = self.budgets.copy()
-        # The next program takes over the state's buffers.
+        # The state's buffers are donated to the next program.
         waiting = jax.tree.map(jnp.copy, Emitted(self.state.token, self.state.logprob))
         if is_on_cpu(self.model):  # the first token need not wait for the next program to compile
             yield from self._accepted(waiting, left)
             waiting = Emitted(np.full(len(left), NO_TOKEN))
-        steps_done = 0
+        steps_done, rules = 0, self._rules_for(1)
         while left.any():
             emitted = waiting
             # Queue the next burst before waiting for this one, so that the device is never idle.
             if (self.budgets[left > 0] > steps_done + 1).any():
                 steps_done += burst
                 state = self._bounded(int(self.lengths.max()) + steps_done - 1)
-                self.state, waiting = advance(
-                    self.model, self._rules_for(1), state, np.int32(burst)
-                )
+                self.state, waiting = advance(self.model, rules, state, np.int32(burst))
             yield from self._accepted(emitted, left)
         for stops in self._stops:
             yield from stops.rest()
 
     def new_cache(self) -> Cache:
-        return init_cache(self.model, len(self.spans), self.capacity, dtype=self.cache_dtype)
+        dtype = self.settings.cache_dtype
+        return init_cache(self.model, len(self.spans), self.capacity, dtype=dtype)
 
-    def start(self, cache: Cache | None = None, taken: int = 0) -> None:
-        """Begin with an empty cache, or one like `new_cache` that has `taken` of the prompt."""
+    def start(self, cache: Cache | None = None, prefilled: int = 0) -> None:
+        """Begin with an empty cache, or one like `new_cache` that has `prefilled` prompt tokens."""
         cache = with_reserved(self.new_cache() if cache is None else cache, self.spans)
         has_history = self.rules.penalty is not None or self.rules.processor is not None
         arrays = (
             np.zeros_like(self.budgets),
             self.budgets.copy(),
-            np.zeros(len(self.spans), np.float32) if self.extras.logprobs else None,
+            np.zeros(len(self.spans), np.float32) if self.settings.logprobs else None,
             self.prompts.padded(self.capacity, NO_TOKEN) if has_history else None,
         )
         self.state = State(cache, *put(arrays))
-        self.taken = np.full_like(self.lengths, taken)
+        self.prefilled = np.full_like(self.lengths, prefilled)
 
-    def take_in(self, ends: np.ndarray) -> None:
-        """Put the prompts' tokens up to `ends` `[B]` into the cache."""
-        while (remaining := (ends - self.taken).max()) > 0:
+    def prefill(self, ends: np.ndarray) -> None:
+        """Prefill the prompts up to `ends` `[B]`, a chunk at a time."""
+        while (remaining := (ends - self.prefilled).max()) > 0:
             size = LONG_CHUNK if remaining > LONG_CHUNK // 2 else SHORT_CHUNK
             size = 1 if remaining == 1 else min(size, max(MOST_CHUNK_TOKENS // len(ends), 1))
-            if (group := self.prompts.longest_group(self.taken)) > size:  # it must go in whole
+            if (group := self.prompts.longest_group(self.prefilled)) > size:  # it cannot be split
                 size = power_of_two(group)
-            tokens, counts, overrides = self.prompts.chunk(self.taken, size, ends)
-            state = self._bounded(int(self.taken.max()))
-            self.state = prefill(
-                self.model, self._rules_for(size), state, tokens, counts, overrides
-            )
-            self.taken = self.taken + counts
+            tokens, counts, overrides = self.prompts.chunk(self.prefilled, size, ends)
+            rules, state = self._rules_for(size), self._bounded(int(self.prefilled.max()))
+            self.state = prefill(self.model, rules, state, tokens, counts, overrides)
+            self.prefilled = self.prefilled + counts
 
     def _rules_for(self, size: int) -> Rules:
         """The rules for steps of `size` tokens a row. Edits are traced for each size."""
         if size not in self._rules_by_size:
-            request = request_for_steps(
-                self.model, self._edit, self.new_cache, size, last_only=True
-            )
+            model, edit = self.model, self._edit
+            request = request_for_steps(model, edit, self.new_cache, size, last_only=True)
             self._rules_by_size[size] = self.rules._replace(request=request)
         return self._rules_by_size[size]
 
     def _processor(self) -> Closure | None:
-        if self.extras.logits_processor is None:
+        if self.settings.logits_processor is None:
             return None
         rows = len(self.spans)
         logits = ShapeDtypeStruct((rows, self.model.spec.vocab_size), jnp.float32)
         shapes = {"tokens": (rows, self.capacity), "lengths": (rows,)}
         others = {name: ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()}
-        return traced(self.extras.logits_processor, logits, others, "The logits processor")
+        return traced(self.settings.logits_processor, logits, others, "The logits processor")
 
     def _bounded(self, tokens: int) -> State:
         """The state, which tells an accelerator that no row holds more than about `tokens`.
@@ -241,14 +266,6 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _stop_mask(model: Model, stop_tokens: Iterable[int] | None) -> np.ndarray:
-    count = model.spec.vocab_size
-    if stop_tokens is None:
-        return np.isin(np.arange(count), model.stop_tokens)
-    ids = list(stop_tokens) if isinstance(stop_tokens, Iterable) else stop_tokens
-    return np.isin(np.arange(count), checked_ids(ids, count, "Stop token"))
-
-
 def _seeds(seed: int, contents: Iterable[bytes]) -> np.ndarray:
     """A key for each row that its place in the batch does not affect."""
     copies: Counter[bytes] = Counter()
@@ -257,3 +274,22 @@ def _seeds(seed: int, contents: Iterable[bytes]) -> np.ndarray:
         digests.append(hashlib.sha256(f"{seed} {copies[text]} ".encode() + text).digest()[:8])
         copies[text] += 1
     return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+
+
+def _stop_mask(model: Model, stop_tokens: Iterable[int] | None) -> np.ndarray:
+    count = model.spec.vocab_size
+    if stop_tokens is None:
+        return np.isin(np.arange(count), model.stop_tokens)
+    ids = list(stop_tokens) if isinstance(stop_tokens, Iterable) else stop_tokens
+    return np.isin(np.arange(count), checked_ids(ids, count, "Stop token"))
+
+
+def _checked_stop_strings(strings: Any, tokenizer: Any) -> list[str]:
+    strings = [] if strings is None else as_list(strings)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ArgumentError("Stop strings must be strings that are not empty.")
+    for string in strings:
+        check_text(string)
+    if (strings or tokenizer is not None) and not isinstance(tokenizer, Tokenizer):
+        raise ArgumentError("Text needs the model's tokenizer: pass tokenizer=load_tokenizer(...).")
+    return strings

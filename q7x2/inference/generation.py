@@ -1,4 +1,4 @@
-"""`generate` and `stream`."""
+"""`generate` and `stream`, and the replies that they give."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 from jax import Array
 
 from q7x2.errors import ArgumentError
-from q7x2.inference.driver import Extras, Prompt, Run
-from q7x2.inference.loop import BURST
-from q7x2.inference.sampling import Sampler
+from q7x2.inference.decode_loop import BURST
+from q7x2.inference.scheduler import Prompt, Run, Settings
 from q7x2.models.edits import EditFunctions
 from q7x2.models.model import Model
 from q7x2.models.taps import editable
@@ -92,10 +91,7 @@ def generate(
     """
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise ArgumentError("prompts must be a list of token id lists: [tokenizer.encode(text)].")
-    sampler = Sampler.of(temperature, top_k, top_p, min_p)
-    extras = Extras(repetition_penalty, logits_processor, edit, stop_strings, tokenizer, logprobs)
-    settings = max_new_tokens, stop_tokens, seed, sampler, cache_dtype
-    run = Run(model, list(prompts), *settings, extras=extras)
+    run = Run(model, list(prompts), _settings(locals()))
     replies = [Reply() for _ in run.lengths]
     logs: list[list[Any]] = [[] for _ in replies]
     for row, token, logprob in run.choices(BURST):
@@ -138,30 +134,13 @@ def stream(
             print(piece, end="")
         ```
     """
-    sampler = Sampler.of(temperature, top_k, top_p, min_p)
-    extras = Extras(repetition_penalty, logits_processor, edit, stop_strings, tokenizer)
-    run = Run(
-        model, [prompt], max_new_tokens, stop_tokens, seed, sampler, cache_dtype, extras=extras
-    )
-    return run.streamed()
+    return Run(model, [prompt], _settings(locals())).streamed()
 
 
-def single_run(
-    model: Model,
-    prompt: Prompt,
-    *,
-    max_new_tokens: int = 256,
-    temperature: float = 0.0,
-    stop_tokens: Iterable[int] | None = None,
-    seed: int = 0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    cache_dtype: Any = None,
-    least_capacity: int = 0,
-    **extras: Any,
-) -> Run:
+def single_run(model: Model, prompt: Prompt, *, least_capacity: int = 0, **settings: Any) -> Run:
     """The run for one prompt and keyword arguments of `stream`, for callers that want its text."""
-    sampler = Sampler.of(temperature, top_k, top_p, min_p)
-    settings = max_new_tokens, stop_tokens, seed, sampler, cache_dtype
-    return Run(model, [prompt], *settings, extras=Extras(**extras), least_capacity=least_capacity)
+    return Run(model, [prompt], Settings(**settings), least_capacity)
+
+
+def _settings(arguments: dict[str, Any]) -> Settings:
+    return Settings(**{name: arguments[name] for name in Settings._fields if name in arguments})

@@ -1,4 +1,4 @@
-"""The two compiled programs of generation: take in a chunk of the prompts, and emit tokens."""
+"""The two compiled programs of generation: the prefill of a chunk, and a burst of decode steps."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from q7x2.inference.sampling import Sampler, penalized
 from q7x2.meshes import on_auto_axes
 from q7x2.models.cache import Cache
 from q7x2.models.forward import run_model
-from q7x2.models.layers.inputs import NO_OVERRIDES, Overrides
+from q7x2.models.layers.inputs import Overrides
 from q7x2.models.model import Model
 from q7x2.models.taps import Request
 
-BURST = 16  # the most tokens that one dispatch emits
+BURST = 16  # the most decode steps in one dispatch
 NO_TOKEN = -1
 BROKEN = -2  # the logits were not finite
 
@@ -35,15 +35,17 @@ class Rules(NamedTuple):
 
 
 class State(NamedTuple):
+    """The decode loop's state: KV cache, last token and remaining budget."""
+
     cache: Cache
-    token: Array  # [B]: each row's latest choice, which the cache has yet to take in
+    token: Array  # [B]: each row's last sampled token, which is not in the cache yet
     left: Array  # [B]: how many more tokens each row may emit, that one included
     logprob: Array | None = None  # [B]: that of `token`, if it is wanted
     history: Array | None = None  # [B, S]: the prompts and then the replies, if a rule reads them
 
 
 class Emitted(NamedTuple):
-    """Choices by step and row. NO_TOKEN follows a row's last."""
+    """Sampled tokens by step and row. NO_TOKEN follows a row's last."""
 
     tokens: Any
     logprobs: Array | None = None
@@ -52,15 +54,10 @@ class Emitted(NamedTuple):
 _Loop = tuple[Array, State, Emitted]  # the steps done, the state, and the tokens emitted
 
 
-def _take_in(
-    model: Model,
-    rules: Rules,
-    state: State,
-    tokens: Array,
-    counts: Array,
-    overrides: Overrides = NO_OVERRIDES,
+def _step(
+    model: Model, rules: Rules, state: State, tokens: Array, counts: Array, overrides: Overrides
 ) -> State:
-    """Each row that gets tokens ends with the choice that would follow them."""
+    """Run `counts` `[B]` of `tokens` `[B, T]`, and sample the next of each row that has some."""
     own, cache, _ = run_model(model, tokens, counts, state.cache, rules.request, True, overrides)
     logits = own if rules.penalty is None else penalized(own, state.history, rules.penalty)
     if rules.processor is not None:
@@ -68,11 +65,11 @@ def _take_in(
     if suppressed := model.spec.suppressed_tokens:
         logits = logits.at[:, jnp.array(suppressed)].set(-jnp.inf)
 
-    def choose(logits: Array, seed: Array, position: Array) -> Array:
+    def sample(logits: Array, seed: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jnp.where(jnp.isfinite(logits.max()), rules.sampler(logits, key), BROKEN)
 
-    chosen = jax.vmap(choose)(logits, rules.seeds, cache.lengths)
+    chosen = jax.vmap(sample)(logits, rules.seeds, cache.lengths)
     state = state._replace(cache=cache, token=jnp.where(counts > 0, chosen, state.token))
     if state.logprob is None:
         return state
@@ -82,7 +79,7 @@ def _take_in(
 
 
 def _advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[State, Emitted]:
-    """Up to `steps` more choices for each row, `[BURST, B]`."""
+    """Up to `steps` decode steps, and their tokens `[BURST, B]`."""
 
     def will_continue(state: State) -> Array:
         return (state.left > 1) & (state.token >= 0) & ~rules.is_stop[state.token]
@@ -97,7 +94,7 @@ def _advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[St
             is_next = jnp.arange(state.history.shape[1])[None] == state.cache.lengths[:, None]
             history = jnp.where(is_next & active[:, None], state.token[:, None], state.history)
             state = state._replace(history=history)
-        state = _take_in(model, rules, state, state.token[:, None], counts, overrides)
+        state = _step(model, rules, state, state.token[:, None], counts, overrides)
         new = Emitted(jnp.where(active, state.token, NO_TOKEN), state.logprob)
         emitted = jax.tree.map(lambda every, own: every.at[index].set(own), emitted, new)
         return index + 1, state._replace(left=state.left - counts), emitted
@@ -107,7 +104,7 @@ def _advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[St
 
     shape = BURST, len(state.token)
     logprobs = None if state.logprob is None else jnp.zeros(shape, jnp.float32)
-    # An accelerator would ask the host at every test of a loop, so it always takes BURST steps.
+    # On an accelerator, a while loop syncs with the host at each test, so it takes all BURST steps.
     _, state, emitted = lax.platform_dependent(
         (jnp.int32(0), state, Emitted(jnp.full(shape, NO_TOKEN, jnp.int32), logprobs)),
         cpu=partial(lax.while_loop, has_work, one_step),
@@ -117,4 +114,4 @@ def _advance(model: Model, rules: Rules, state: State, steps: Array) -> tuple[St
 
 
 _program = partial(jax.jit, donate_argnames="state", compiler_options=xla.ENGINE_OPTIONS)
-prefill, advance = _program(on_auto_axes(_take_in)), _program(on_auto_axes(_advance))
+prefill, advance = _program(on_auto_axes(_step)), _program(on_auto_axes(_advance))

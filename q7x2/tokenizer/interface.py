@@ -1,28 +1,18 @@
-"""The public tokenizer, which is the same whatever it was read from."""
+"""The public tokenizer, whatever it was read from, and the inputs that it makes for encoders."""
 
 import codecs
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from q7x2.errors import ArgumentError
-from q7x2.tokenizer.chat.templates import ChatTemplates
+from q7x2.tokenizer.templates import ChatTemplates
 
 
 class Codec(Protocol):
-    """Converts between text and ids. Each kind of source has its own.
+    """Converts between text and ids. `piece` gives a token's bytes, perhaps part of a character."""
 
-    `piece` gives the bytes of one token, which may be only a part of a UTF-8 character.
-    """
-
-    size: int
-    bos_id: int | None
-    eos_id: int | None
-    prefix: list[int]  # the special tokens that go before a text, such as BOS
-    suffix: list[int]  # and those that go after it
-    separators: list[int]  # and between the texts of a pair; empty if it cannot encode pairs
-    second_type: int  # the token type of a pair's second text
-    truncates_left: bool  # a text that is too long loses its start, not its end
     space_prefix: bool  # encoding puts a space before the text, so decoding removes one
     special_ids: frozenset[int]
 
@@ -33,17 +23,16 @@ class Codec(Protocol):
     def piece(self, token: int) -> bytes: ...
 
 
-def check_text(text: str) -> None:
-    """Raise unless `text` is a string that can be encoded."""
-    if not isinstance(text, str):
-        raise ArgumentError(f"The text to encode must be a str, not {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ArgumentError(
-            f"The text has a lone surrogate at index {error.start}, which UTF-8 cannot hold. "
-            "Check the encoding that it was read with."
-        ) from None
+class Framing(NamedTuple):
+    """The special tokens around a text or a pair of texts, and the side of truncation."""
+
+    bos_id: int | None
+    eos_id: int | None
+    prefix: list[int]  # before a text
+    suffix: list[int]  # after it
+    separators: list[int]  # between the texts of a pair; empty if it cannot encode pairs
+    second_type: int  # the token type of a pair's second text
+    truncates_left: bool
 
 
 class Tokenizer:
@@ -58,9 +47,9 @@ class Tokenizer:
         ```
     """
 
-    def __init__(self, codec: Codec, chat: ChatTemplates) -> None:
-        self.codec = codec  # for the modules of this package; not part of the public interface
-        self._chat = chat
+    def __init__(self, codec: Codec, size: int, framing: Framing, chat: ChatTemplates) -> None:
+        self.codec, self.framing = codec, framing  # not part of the public interface
+        self._size, self._chat = size, chat
 
     def __repr__(self) -> str:
         return (
@@ -70,22 +59,22 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         """The number of valid ids, the embedding's padding rows included."""
-        return self.codec.size
+        return self._size
 
     @property
     def bos_id(self) -> int | None:
         """The beginning-of-sequence token."""
-        return self.codec.bos_id
+        return self.framing.bos_id
 
     @property
     def eos_id(self) -> int | None:
         """The end-of-sequence token. A model may have further stop tokens."""
-        return self.codec.eos_id
+        return self.framing.eos_id
 
     @property
     def add_bos(self) -> bool:
         """Whether `encode` starts with `bos_id` by default."""
-        return bool(self.codec.prefix)
+        return bool(self.framing.prefix)
 
     @property
     def chat_template(self) -> str | None:
@@ -113,7 +102,7 @@ class Tokenizer:
         """
         check_text(text)
         ids = self.codec.encode(text, bool(parse_special))
-        return self.codec.prefix + ids + self.codec.suffix if add_special else ids
+        return self.framing.prefix + ids + self.framing.suffix if add_special else ids
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """Turn token ids into text.
@@ -130,7 +119,7 @@ class Tokenizer:
             text = tokenizer.decode(ids, skip_special=True)
             ```
         """
-        tokens = _checked(self.codec, ids)
+        tokens = _checked_ids(ids, self._size)
         if skip_special:
             tokens = (token for token in tokens if token not in self.codec.special_ids)
         pieces = _trimmed(self.codec, map(self.codec.piece, tokens))
@@ -151,7 +140,7 @@ class Tokenizer:
                 print(piece, end="")
             ```
         """
-        return decode_pieces(self, map(self.codec.piece, _checked(self.codec, ids)))
+        return decode_pieces(self, map(self.codec.piece, _checked_ids(ids, self._size)))
 
     def render_chat(
         self,
@@ -201,13 +190,31 @@ class Tokenizer:
             ```
         """
         text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        ids, prefix = self.encode(text, add_special=False), self.codec.prefix
+        ids, prefix = self.encode(text, add_special=False), self.framing.prefix
         return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if not isinstance(tokenizer, Tokenizer):
+        raise ArgumentError(f"Expected a tokenizer, not {type(tokenizer).__name__}.")
+
+
+def check_text(text: str) -> None:
+    """Raise unless `text` is a string that can be encoded."""
+    if not isinstance(text, str):
+        raise ArgumentError(f"The text to encode must be a str, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"The text has a lone surrogate at index {error.start}, which UTF-8 cannot hold. "
+            "Check the encoding that it was read with."
+        ) from None
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """What a token adds to a text that has begun. It may be only a part of a character."""
-    return tokenizer.codec.piece(*_checked(tokenizer.codec, [token]))
+    return tokenizer.codec.piece(*_checked_ids([token], tokenizer.vocab_size))
 
 
 def decode_pieces(tokenizer: Tokenizer, pieces: Iterable[bytes]) -> Iterator[str]:
@@ -215,7 +222,7 @@ def decode_pieces(tokenizer: Tokenizer, pieces: Iterable[bytes]) -> Iterator[str
     return codecs.iterdecode(_trimmed(tokenizer.codec, pieces), "utf-8", errors="replace")
 
 
-def _checked(codec: Codec, ids: Iterable[int]) -> Iterator[int]:
+def _checked_ids(ids: Iterable[int], size: int) -> Iterator[int]:
     if hasattr(ids, "tolist"):  # one transfer for a device array, not one per id
         ids = ids.tolist()
     if not isinstance(ids, Iterable):
@@ -227,10 +234,8 @@ def _checked(codec: Codec, ids: Iterable[int]) -> Iterator[int]:
             raise ArgumentError(
                 f"Token ids must be a flat sequence of integers, but one is {item!r:.40}."
             ) from None
-        if not 0 <= token < codec.size:
-            raise ArgumentError(
-                f"Token id {token} is out of range for a vocabulary of {codec.size}."
-            )
+        if not 0 <= token < size:
+            raise ArgumentError(f"Token id {token} is out of range for a vocabulary of {size}.")
         yield token
 
 
@@ -240,3 +245,72 @@ def _trimmed(codec: Codec, raw: Iterable[bytes]) -> Iterator[bytes]:
     if codec.space_prefix:
         yield next(pieces, b"").removeprefix(b" ")
     yield from pieces
+
+
+class EncodedInput(NamedTuple):
+    """One text or pair, ready for an embedder or a reranker."""
+
+    ids: list[int]  # with the special tokens around and between the texts
+    types: list[int]  # BERT's is 0 in the first text of a pair, and 1 in the second
+    is_truncated: bool
+
+
+def encode_inputs(
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    seconds: Sequence[str] | None = None,
+    *,
+    max_length: int | None = None,
+) -> list[EncodedInput]:
+    """Encode texts or pairs as transformers does with `truncation="longest_first"`.
+
+    Args:
+        texts: The texts, or the first text of each pair.
+        seconds: The second text of each pair.
+        max_length: The most tokens in one input, the special ones included. None is no limit.
+    """
+    framing, texts = tokenizer.framing, _checked_texts(texts)
+    if seconds is None:  # a text alone is a pair without a separator or a second text
+        framing = framing._replace(separators=[], second_type=0)
+    elif len(seconds := _checked_texts(seconds)) != len(texts):
+        raise ArgumentError(
+            f"Pairs need as many second texts as first ones, not {len(seconds)} and {len(texts)}."
+        )
+    elif not framing.separators:
+        raise ArgumentError(
+            "The tokenizer has no separator token, so it cannot encode a pair of texts. "
+            "Use a model that was trained on pairs, such as a cross-encoder."
+        )
+    special = len(framing.prefix + framing.separators + framing.suffix)
+    if (room := sys.maxsize if max_length is None else max_length - special) < 0:
+        raise ArgumentError(
+            f"A length of {max_length} cannot hold the {special} special tokens of each input."
+        )
+    distinct = list(dict.fromkeys([*texts, *(seconds or ())]))  # a reranker's query is in each pair
+    ids = dict(zip(distinct, tokenizer.codec.encode_batch(distinct), strict=True))
+    if seconds is None:
+        return [_pair(framing, ids[text], [], room) for text in texts]
+    return [_pair(framing, ids[a], ids[b], room) for a, b in zip(texts, seconds, strict=True)]
+
+
+def _checked_texts(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise ArgumentError("The texts must be a list of str, not one str. Put it in a list.")
+    texts = list(texts)
+    for text in texts:
+        check_text(text)
+    return texts
+
+
+def _pair(framing: Framing, first: list[int], second: list[int], room: int) -> EncodedInput:
+    # The shorter text keeps up to half of the room, and the other gets the rest.
+    short = min(len(first), len(second), room // 2)
+    for_first = short if len(first) <= len(second) else room - short
+    front = framing.prefix + _truncated(framing, first, for_first) + framing.separators[:1]
+    back = framing.separators[1:] + _truncated(framing, second, room - for_first) + framing.suffix
+    types = [0] * len(front) + [framing.second_type] * len(back)
+    return EncodedInput(front + back, types, len(first) + len(second) > room)
+
+
+def _truncated(framing: Framing, ids: list[int], length: int) -> list[int]:
+    return ids[max(len(ids) - length, 0) :] if framing.truncates_left else ids[:length]
