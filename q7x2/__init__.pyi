@@ -31,10 +31,10 @@ from .lora.factors import Lora as Lora
 from .models.cache import Cache as Cache
 from .models.cache import init_cache as init_cache
 from .models.forward import forward as forward
+from .models.forward import run_layer as run_layer
 from .models.forward import step as step
-from .models.layer import Layer as Layer
-from .models.layer import run_layer as run_layer
 from .models.loading import load as load
+from .models.model import Layer as Layer
 from .models.model import Model as Model
 from .models.spec import Attention as Attention
 from .models.spec import DeltaRule as DeltaRule

@@ -25,7 +25,7 @@ from q7x2.inference import loop
 from q7x2.inference.sampling import Sampler
 from q7x2.models.loading import assemble
 from q7x2.models.mixers import mixer_for
-from q7x2.models.weights import stacking
+from q7x2.models.weights import assembly as stacking
 from q7x2.quants.formats.table import byte_count
 from tests.support.hlo import count_work, float_buffers
 
@@ -130,8 +130,8 @@ def faults(name, device):
 
 def widens_cache(text, model):
     """Whether a float32 buffer has the shape of a layer's cached keys or values."""
-    mixers = [mixer_for(layer.mixer) for layer in model.spec.layers]
-    attention = [mixer.spec for mixer in mixers if any(mixer.head_counts)][-1]
+    mixers = [layer.mixer for layer in model.spec.layers if any(layer.mixer.head_counts)]
+    attention = mixer_for(mixers[-1]).spec
     wanted = sorted(n for n in (attention.kv_heads, attention.head_dim, DEPTH) if n > 1)
     return any(sorted(n for n in shape if n > 1) == wanted for shape in float_buffers(text, "f32"))
 

@@ -21,7 +21,6 @@ from q7x2.inference.layered import Embedding, LayerWeights, StreamedModel
 from q7x2.inference.parts import Part, Rows, finish, pulled_back
 from q7x2.inference.runner import LayerInput, Stream, run_block
 from q7x2.io.names import in_layer
-from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
@@ -127,14 +126,14 @@ class _Gradients:
                 self._per_layer_inputs.view(number)[:, :, self._stream.layer] = (
                     at_input.per_layer_input
                 )
-            if (lender := mixer_for(weights.spec.mixer).borrows) is not None:
+            if (lender := weights.spec.mixer.borrows) is not None:
                 self._lent[lender].add(number, at_input.borrowed)
             yield Rows(inputs, int(batch.lengths.sum()), gradients=gradients)
 
     def _pull(
         self, weights: LayerWeights, number: int, sums: TokenValues | None, at_routing: TokenValues
     ) -> Any:
-        stream, lends = self._stream, mixer_for(weights.spec.mixer).lends
+        stream, lends = self._stream, weights.spec.mixer.lends
         at_entries = {} if lends is None else self._lent[lends][number]
         return _layer(
             weights.spec,

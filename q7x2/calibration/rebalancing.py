@@ -30,7 +30,7 @@ from q7x2.io.spellings.prefixes import is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import TowerBindings
-from q7x2.models.weights.wiring import Link
+from q7x2.models.weights.tensor_spec import Link
 
 
 class Rebalancing:

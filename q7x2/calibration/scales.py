@@ -27,7 +27,7 @@ from q7x2.inference.layered import StreamedModel
 from q7x2.io.names import EXPERTS_SUFFIX, split_layer
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
-from q7x2.models.weights.wiring import Link
+from q7x2.models.weights.tensor_spec import Link
 from q7x2.quants.quantizers.hessian import RIDGE
 from q7x2.quants.quantizers.triangles import PANEL, cholesky
 

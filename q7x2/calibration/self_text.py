@@ -136,7 +136,7 @@ def sampling_bytes(spec: ModelSpec, texts: int, length: int) -> int:
 
 
 def _row_bytes(spec: ModelSpec, length: int) -> list[int]:
-    return [mixer_for(layer.mixer).cache_bytes(length, _STORAGE) for layer in spec.layers]
+    return [layer.mixer.cache_bytes(length, _STORAGE) for layer in spec.layers]
 
 
 def _row_count(spec: ModelSpec, texts: int, length: int) -> int:
@@ -177,7 +177,7 @@ class _Writer:
         arrays = self._outer.arrays
         lent: dict[int, Any] = {}
         for number, (spec, weights) in enumerate(zip(self._spec.layers, self._layers, strict=True)):
-            mixer = mixer_for(spec.mixer)
+            mixer = spec.mixer
             owner = number if mixer.borrows is None else mixer.borrows
             past = self._spec.layers[owner].mixer, self._stores[owner], lent.get(owner)
             per_layer_input = None if per_layer_inputs is None else per_layer_inputs[number]

@@ -10,9 +10,8 @@ from q7x2.arguments import suggestion
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.inference.driver import Run
 from q7x2.inference.replies import single_run, stream
-from q7x2.models.cache import Cache
+from q7x2.models.cache import Bookmark, Cache, bookmarked, can_truncate, moved_into, rewound
 from q7x2.models.model import Model
-from q7x2.models.rewinding import Bookmark, bookmarked, can_truncate, moved_into, rewound
 from q7x2.tokenizer import Tokenizer
 
 _SETTINGS = inspect.signature(stream).parameters.keys() - {"model", "prompt", "tokenizer"}

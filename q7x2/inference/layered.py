@@ -37,10 +37,9 @@ from q7x2.models.mapping.bindings import bind
 from q7x2.models.model import Model
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request, Taps
+from q7x2.models.weights.assembly import check_format, preparation
 from q7x2.models.weights.banks import Bank, Stack
-from q7x2.models.weights.precision import preparation
 from q7x2.models.weights.sharding import Split, checked_mesh, placed
-from q7x2.models.weights.stacking import check_format
 from q7x2.models.weights.tensor_spec import TensorSpecs
 from q7x2.quants.products.floats import matmul
 

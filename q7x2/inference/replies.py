@@ -9,9 +9,8 @@ from q7x2.errors import ArgumentError
 from q7x2.inference.driver import Extras, Prompt, Run
 from q7x2.inference.loop import BURST
 from q7x2.inference.sampling import Sampler
-from q7x2.models.edits import EditFunctions
 from q7x2.models.model import Model
-from q7x2.models.taps import editable
+from q7x2.models.taps import EditFunctions, editable
 from q7x2.tokenizer import Tokenizer
 
 

@@ -17,7 +17,6 @@ from q7x2.io.names import in_layer
 from q7x2.models.layers.block import block
 from q7x2.models.layers.feed_forward import EXPERTS_SUM
 from q7x2.models.layers.inputs import positions_of
-from q7x2.models.mixers import mixer_for
 from q7x2.models.pages import Store
 from q7x2.models.spec import LayerSpec
 from q7x2.models.taps import Request, Site, Taps
@@ -87,7 +86,7 @@ class Stream:
     ) -> LayerInput:
         """For one batch. Without `sums`, any experts count as giving zeros."""
         x, per_layer_inputs = self.states[number], self.per_layer_inputs.view(number)
-        lender = mixer_for(weights.spec.mixer).borrows
+        lender = weights.spec.mixer.borrows
         experts_sum = None
         if weights.spec.routed is not None:
             experts_sum = np.zeros(x.shape, np.float32) if sums is None else sums[number]
@@ -136,7 +135,7 @@ class Stream:
         moves: bool,
     ) -> Iterator[Rows]:
         """Fills `routing`. With experts, the states move only as far as the mixer's residual."""
-        lends = mixer_for(weights.spec.mixer).lends
+        lends = weights.spec.mixer.lends
         for number, batch in enumerate(self.batches):
             given = self.layer_input(weights, number, sums)
             inputs, routing[number], moved = _start(
@@ -196,7 +195,7 @@ def run_block(
         per_layer_input=given.per_layer_input,
         after_mixer=after_mixer,
     )
-    return x, {} if mixer_for(spec.mixer).lends is None else entries, taps
+    return x, {} if spec.mixer.lends is None else entries, taps
 
 
 @xla.repeatable_jit(0, 1, 2)

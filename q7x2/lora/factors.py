@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree import static
 
 from q7x2.arguments import checked_count, checked_number
 from q7x2.errors import ArgumentError, naming_place
@@ -22,7 +23,7 @@ from q7x2.lora.reading import read_factors
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_tensors
 from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors
-from q7x2.models.weights.banks import Stack, static
+from q7x2.models.weights.banks import Stack
 from q7x2.quants.array import QuantizedArray
 from q7x2.quants.quantizers import quantize
 

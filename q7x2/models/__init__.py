@@ -1,1 +1,1 @@
-"""Decoders: what they are made of, how they load, and how they run."""
+"""Models: their specs, how they load, and how they run."""

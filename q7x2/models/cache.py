@@ -1,18 +1,19 @@
-"""The cache, and the calls on the host that hand out its pages.
+"""The KV cache, and the calls on the host that allocate its pages.
 
 The block table is the allocator's whole state: a page is free when no row lists it. What a layer
-keeps, and how it reads and writes that, is up to its mixer.
+caches, and how it reads and writes that, is up to its mixer.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.tree import static
 
 from q7x2.arguments import checked_count
 from q7x2.errors import ArgumentError, CapacityError, UnsupportedError
@@ -21,10 +22,10 @@ from q7x2.io.names import in_layer
 from q7x2.meshes import constrained, on_auto_axes, put
 from q7x2.models.mixers import mixer_for
 from q7x2.models.mixers.base import Mixer
-from q7x2.models.model import Model, locate_layer
-from q7x2.models.pages import FLOAT_STORAGE, PACKED_STORAGE, Store
+from q7x2.models.model import Layer, Model, locate_layer, mesh_of
+from q7x2.models.pages import FLOAT_STORAGE, PACKED_STORAGE, Paging, Store
 from q7x2.models.spec import LayerSpec
-from q7x2.models.weights.banks import static, tree_bytes
+from q7x2.models.weights.banks import tree_bytes
 from q7x2.quants.products.matrix import Index
 
 _NO_PAGE = -1
@@ -33,8 +34,8 @@ _NO_PAGE = -1
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Cache:
-    """What a model remembers of a batch of sequences, as a pytree. Make one with `init_cache`.
+class Cache(Paging):
+    """A batch's KV cache and recurrent states, as a pytree. Make one with `init_cache`.
 
     Each sequence is a row. Keys and values lie in pages of a few tokens, which rows take from one
     pool. The methods return a new cache and leave this one as it is. Call them outside `jax.jit`.
@@ -66,8 +67,8 @@ class Cache:
     page_size: int = static()
     dtype: str = static()
     _kinds: tuple[tuple[LayerSpec, int], ...] = static()  # each stack's spec and layer count
-    _is_in_order: bool = static()  # every row has only ever used its own stretch of the pool
-    _most_tokens: int | None = static()  # a promise that no row holds more: see `with_most_tokens`
+    _is_contiguous: bool = static()  # every row has only ever used its own stretch of the pool
+    _most_tokens: int | None = static()  # a bound on every row's length: see `with_most_tokens`
     _mesh: Mesh | None = static()
 
     @property
@@ -150,7 +151,7 @@ class Cache:
         return _copy_row(cache, np.array([source, target]), last_pages)
 
     def truncate(self, row: int, tokens: int) -> Self:
-        """Make a row forget all but its first `tokens`. It keeps its reservation.
+        """Drop all of a row but its first `tokens`. It keeps its reservation.
 
         Args:
             row: The row's index.
@@ -177,7 +178,7 @@ class Cache:
             raise ArgumentError(
                 f"Row {row} holds {lengths[row]} tokens, so it cannot keep {tokens}."
             )
-        if 0 < tokens < lengths[row] > self._undoable():
+        if 0 < tokens < lengths[row] and not can_truncate(self, lengths[row]):
             raise UnsupportedError(
                 f"Row {row} cannot go back from {lengths[row]} tokens to {tokens}, because this "
                 "model's recurrent or windowed layers have overwritten that state. Fork the row "
@@ -194,13 +195,11 @@ class Cache:
             cache = _copy_row(cache, np.array([row, row]), pages)
         return cache
 
-    def _undoable(self) -> float:
-        """The most tokens that a row may hold while it can still be truncated to any length."""
-        return min(self._mixer(stack).undoable(self) for stack in range(len(self._kinds)))
+    def _truncation_limits(self) -> list[float]:
+        return [mixer_for(spec.mixer).truncation_limit(self) for spec, _ in self._kinds]
 
     def _mixer(self, stack: int) -> Mixer:
-        spec, _ = self._kinds[stack]
-        return mixer_for(spec.mixer)
+        return mixer_for(self._kinds[stack][0].mixer)
 
     def _partition_specs(self) -> Self:
         """With this it is `Partitioned`, so its stores stay split in a program's results."""
@@ -211,7 +210,7 @@ class Cache:
         return replace(specs, _stores=stores)
 
     def _view(self, stack: int, layer_index: Index) -> Any:
-        """What one layer remembers, in the form that its mixer takes."""
+        """What one layer has cached, in the form that its mixer takes."""
         return self._mixer(stack).view(self._stores[stack], layer_index, self)
 
     def _advanced(self, entries: list[Store], counts: Array) -> Self:
@@ -227,9 +226,9 @@ class Cache:
 
     def _with(self, **arrays: np.ndarray) -> Self:
         changes: dict[str, Any] = put(arrays)
-        if self._is_in_order and (table := arrays.get("block_table")) is not None:
+        if self._is_contiguous and (table := arrays.get("block_table")) is not None:
             is_at_home = table.ravel() == np.arange(table.size)
-            changes["_is_in_order"] = bool((is_at_home | (table.ravel() == _NO_PAGE)).all())
+            changes["_is_contiguous"] = bool((is_at_home | (table.ravel() == _NO_PAGE)).all())
         return replace(self, **changes)
 
     def _free(self, table: np.ndarray) -> np.ndarray:
@@ -244,20 +243,8 @@ class Cache:
         return f"Cache({self.pages} pages of {self.page_size} tokens, {self.dtype})"
 
 
-class _Layered(Protocol):
-    """A `Model` or a `Layer`."""
-
-    def _cache_dtype(self) -> str: ...
-
-    def _kinds(self) -> tuple[tuple[LayerSpec, int], ...]: ...
-
-    def _context_length(self) -> int | None: ...
-
-    def _mesh(self) -> Mesh | None: ...
-
-
 def init_cache(
-    model: _Layered,
+    model: Model | Layer,
     batch: int = 1,
     max_tokens: int = 4096,
     *,
@@ -286,32 +273,30 @@ def init_cache(
         ```
     """
     batch, page_size = checked_count("batch", batch), checked_count("page_size", page_size)
-    max_tokens = checked_count("max_tokens", max_tokens)
-    max_tokens = min(max_tokens, model._context_length() or max_tokens)
-    row_pages, storage = -(-max_tokens // page_size), _storage(dtype or model._cache_dtype())
-    is_in_order = pages is None
+    max_tokens, usual = checked_count("max_tokens", max_tokens), model.dtype
+    if isinstance(model, Model):
+        max_tokens = min(max_tokens, model.spec.context_length)
+        usual = "bfloat16" if (model.precision, usual) == ("fast", "float32") else usual
+    row_pages, storage = -(-max_tokens // page_size), _storage(dtype or usual)
+    is_contiguous = pages is None
     if pages is None:
         pages, table = batch * row_pages, np.arange(batch * row_pages).reshape(batch, row_pages)
     else:
         pages, max_tokens = checked_count("pages", pages), 0
         table = np.full((batch, row_pages), _NO_PAGE)
-    counts = {
-        "block_table": table,
-        "lengths": np.zeros(batch),
-        "reserved": np.full(batch, max_tokens),
-    }
-    arrays = {name: array.astype(np.int32) for name, array in counts.items()}
-    on_device = put({**arrays, "overflowed": np.False_})
     cache = Cache(
-        (),
-        **on_device,
+        _stores=(),
+        block_table=put(table.astype(np.int32)),
+        lengths=put(np.zeros(batch, np.int32)),
+        reserved=put(np.full(batch, max_tokens, np.int32)),
+        overflowed=put(np.False_),
         pages=pages,
         page_size=page_size,
         dtype=storage,
         _kinds=model._kinds(),
-        _is_in_order=is_in_order,
+        _is_contiguous=is_contiguous,
         _most_tokens=None,
-        _mesh=model._mesh(),
+        _mesh=mesh_of(model),
     )
     # Only the stores go on the mesh, so that the counts suit a mesh with either kind of axis.
     return replace(cache, _stores=_with_empty_stores(cache)._stores)
@@ -323,9 +308,9 @@ def with_reserved(cache: Cache, tokens: np.ndarray) -> Cache:
 
 
 def with_most_tokens(cache: Cache, tokens: int) -> Cache:
-    """The cache with a promise that no row holds more than `tokens` when a step reads it.
+    """The cache with a bound on the tokens that any row holds when a step reads it.
 
-    An accelerator then reads no further. The promise is static, so each value compiles anew.
+    An accelerator then reads no further. The bound is static, so each value compiles anew.
     """
     return replace(cache, _most_tokens=tokens)
 
@@ -376,8 +361,58 @@ def _copy_row(cache: Cache, rows: Array, last_pages: Array) -> Cache:
 def _storage(dtype: Any) -> str:
     """The usual spelling of a cache's dtype."""
     name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
-    for known in (*FLOAT_STORAGE, *PACKED_STORAGE):
-        if name.lower() == known.lower():
-            return known
-    choices = ", ".join((*FLOAT_STORAGE, *PACKED_STORAGE))
-    raise ArgumentError(f"A cache cannot be stored as {name}. Choose from {choices}.")
+    known = {each.lower(): each for each in (*FLOAT_STORAGE, *PACKED_STORAGE)}
+    if name.lower() not in known:
+        choices = ", ".join(known.values())
+        raise ArgumentError(f"A cache cannot be stored as {name}. Choose from {choices}.")
+    return known[name.lower()]
+
+
+# For reusing a prefix: carrying a cache of one row over to a text that begins in the same way.
+
+
+class Bookmark(NamedTuple):
+    """A copy of the stores that later tokens overwrite, when the row held `length` tokens."""
+
+    length: int
+    stores: dict[int, Store]  # by stack
+
+
+def can_truncate(cache: Cache, length: int) -> bool:
+    """Whether a row of this length could be truncated to any other."""
+    return length <= min(cache._truncation_limits())
+
+
+def bookmarked(cache: Cache, length: int) -> Bookmark:
+    """What `rewound` needs to come back to the cache as it is now, with `length` tokens."""
+    limits = cache._truncation_limits()
+    limited = {stack: own for stack, own in enumerate(cache._stores) if limits[stack] < np.inf}
+    return Bookmark(length, jax.tree.map(jnp.copy, limited))
+
+
+def rewound(cache: Cache, most: int, bookmark: Bookmark | None) -> tuple[Cache, int]:
+    """The cache with as many of its first `most` tokens as it can go back to, and their count."""
+    held = int(np.asarray(cache.lengths)[0])
+    length = min(most, held)
+    if length < held and not can_truncate(cache, held):
+        length = 0
+        if bookmark is not None and bookmark.length <= most:
+            length, saved = bookmark.length, jax.tree.map(jnp.copy, bookmark.stores)
+            stores = tuple(saved.get(stack, own) for stack, own in enumerate(cache._stores))
+            cache = replace(cache, _stores=stores)
+    return cache._with(lengths=np.array([length], np.int32)), length
+
+
+def moved_into(larger: Cache, cache: Cache) -> Cache:
+    """The empty cache `larger`, with the tokens of `cache`. Both are from a plain `init_cache`."""
+    return replace(_copied(larger, cache._stores), lengths=cache.lengths)
+
+
+@jax.jit(donate_argnums=0)
+@on_auto_axes
+def _copied(larger: Cache, stores: tuple[Store, ...]) -> Cache:
+    """A single row's tokens lie at the start of each pool, whatever its size."""
+    stores = jax.tree.map(
+        lambda new, old: lax.dynamic_update_slice(new, old, [0] * new.ndim), larger._stores, stores
+    )
+    return constrained(replace(larger, _stores=stores), larger._mesh)

@@ -10,7 +10,7 @@ from jax import Array
 from q7x2.errors import ArgumentError, CapacityError
 from q7x2.models.cache import Cache
 from q7x2.models.layers.inputs import Overrides
-from q7x2.models.model import Model
+from q7x2.models.model import Layer, Model, mesh_of
 from q7x2.quants.products import checked_ids, is_traced
 
 AXES = 3  # of a decoder's positions, where they have several: time, row and column
@@ -44,8 +44,10 @@ def checked_types(model: Model, types: Any, shape: tuple[int, ...]) -> Array | N
     return checked
 
 
-def checked_tokens(model: Model, tokens: Any, lengths: Any) -> tuple[Array, Array]:
-    """Token ids `[B, T]` and each row's count of real ones. Padding may hold any id."""
+def checked_inputs(
+    model: Model, tokens: Any, *, lengths: Any = None, **overrides: Any
+) -> tuple[Array, Array, Overrides]:
+    """Ids `[B, T]`, each row's count of real ones, and overrides. Padding may hold any id."""
     check_model(model)
     ids = checked_ids(tokens, model.spec.vocab_size if lengths is None else None, "Token id")
     if ids.ndim != 2 or ids.size == 0:
@@ -56,11 +58,11 @@ def checked_tokens(model: Model, tokens: Any, lengths: Any) -> tuple[Array, Arra
         checked_ids(np.asarray(tokens)[is_real], model.spec.vocab_size, "Token id")
     if lengths is None or not is_traced(lengths):
         check_context(model, ids.shape[1] if lengths is None else int(np.max(np.asarray(lengths))))
-    return ids, counts
+    return ids, counts, checked_overrides(model, ids.shape, **overrides)
 
 
 def checked_overrides(
-    model: Model, shape: tuple[int, ...], embeddings: Any, positions: Any, groups: Any
+    model: Model, shape: tuple, embeddings: Any = None, positions: Any = None, groups: Any = None
 ) -> Overrides:
     """`forward`'s arguments of these names, for tokens of this shape."""
     if embeddings is not None:
@@ -123,11 +125,11 @@ def check_context(model: Model, length: int) -> None:
         )
 
 
-def check_cache(model: Any, cache: Any, counts: Array) -> None:
-    """Raise unless the cache suits a `Model` or `Layer`, and has room for `counts` more tokens."""
+def check_cache(model: Model | Layer, cache: Any, counts: Array) -> None:
+    """Raise unless the cache suits the model, and has room for `counts` more tokens."""
     if not isinstance(cache, Cache) or cache._kinds != model._kinds():
         raise ArgumentError("The cache was not made for this model. Use q7x2.init_cache(model).")
-    if cache._mesh not in (None, model._mesh()):
+    if cache._mesh not in (None, mesh_of(model)):
         raise ArgumentError("The cache is on another mesh than the model. Use init_cache(model).")
     if len(counts) != len(cache.lengths):
         raise ArgumentError(

@@ -1,10 +1,10 @@
 """The tensors that a spec calls for, under their GGUF names. Importing this needs no JAX."""
 
+from collections.abc import Iterable
+
 from q7x2.io.names import in_layer
-from q7x2.models.layers.rope import rope_tensors
-from q7x2.models.mixers import mixer_for
-from q7x2.models.spec import Dense, Encoder, LayerSpec, ModelSpec, Routed, ropes
-from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs, norm, projection
+from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed, ropes
+from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs, norm, projection, projections
 
 
 def expected_tensors(spec: ModelSpec) -> TensorSpecs:
@@ -21,15 +21,19 @@ def spare_names(spec: ModelSpec) -> list[str]:
     return (["cls.weight", "cls.bias"] if has_idle_pooler else []) + [
         in_layer(number, name)
         for number, layer in enumerate(spec.layers)
-        for name in mixer_for(layer.mixer).spare_tensors(layer.width)
+        for name in layer.mixer.spare_tensors(layer.width)
     ]
 
 
 def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
     """The embeddings, the head, and the tensors that rotary positions use."""
     tensors = {"token_embd.weight": TensorSpec((spec.vocab_size, spec.width), is_matrix=True)}
-    if spec.encoder is not None:
-        tensors |= _encoder_inputs(spec, spec.encoder)
+    if (encoder := spec.encoder) is not None:
+        tensors |= norm("token_embd_norm", spec.width, "layer")
+        if encoder.learned_positions:
+            tensors["position_embd.weight"] = TensorSpec((spec.context_length, spec.width))
+        if encoder.token_types:
+            tensors["token_types.weight"] = TensorSpec((encoder.token_types, spec.width))
     else:
         tensors |= norm(spec.final_norm, spec.width)
         if not spec.tied:
@@ -42,9 +46,7 @@ def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
         tensors["per_layer_token_embd.weight"] = TensorSpec((spec.vocab_size, side), is_matrix=True)
         tensors |= projection("per_layer_model_proj", side, spec.width)
         tensors |= norm("per_layer_proj_norm", spec.side_width)
-    for rope in ropes(spec.layers):
-        tensors |= rope_tensors(rope)
-    return tensors
+    return tensors | rope_tensors(spec.layers)
 
 
 def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
@@ -54,7 +56,7 @@ def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
     if layer.norms_after:
         first, second = "attn_output_norm", "layer_output_norm"
     tensors = norm(first, width, layer.norm) | norm(second, width, layer.norm)
-    tensors |= mixer_for(layer.mixer).tensors(width)
+    tensors |= layer.mixer.tensors(width)
     if layer.dense:
         tensors |= _dense(layer.dense, width)
     if layer.routed:
@@ -73,25 +75,12 @@ def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
     return tensors
 
 
-def _encoder_inputs(spec: ModelSpec, encoder: Encoder) -> TensorSpecs:
-    tensors = norm("token_embd_norm", spec.width, "layer")
-    if encoder.learned_positions:
-        tensors["position_embd.weight"] = TensorSpec((spec.context_length, spec.width))
-    if encoder.token_types:
-        tensors["token_types.weight"] = TensorSpec((encoder.token_types, spec.width))
-    return tensors
-
-
 def _dense(spec: Dense, width: int, suffix: str = "") -> TensorSpecs:
     gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
-    if not spec.gated:
-        tensors = projection(up, spec.width, width, shared_input=up)
-    elif spec.fused:
-        tensors = projection(up, 2 * spec.width, width, shared_input=up)
-    else:
-        tensors = projection(gate, spec.width, width, shared_input=up)
-        tensors |= projection(up, spec.width, width, shared_input=up)
-    return tensors | projection(down, width, spec.width)
+    rows = {up: spec.width}
+    if spec.gated:
+        rows = {up: 2 * spec.width} if spec.fused else {gate: spec.width, up: spec.width}
+    return projections(rows, width, shared_input=up) | projection(down, width, spec.width)
 
 
 def _routed(spec: Routed, width: int) -> TensorSpecs:
@@ -110,3 +99,12 @@ def _routed(spec: Routed, width: int) -> TensorSpecs:
     if spec.shared_gate:
         tensors["ffn_gate_inp_shexp.weight"] = TensorSpec((width,))
     return tensors
+
+
+def rope_tensors(layers: Iterable[LayerSpec]) -> TensorSpecs:
+    """The tensors that divide these layers' RoPE frequencies."""
+    return {
+        name: TensorSpec((rope.dims // 2,))
+        for rope in ropes(layers)
+        for name in filter(None, (rope.divisors, rope.long_divisors))
+    }

@@ -1,5 +1,6 @@
-"""The forward pass, with and without a cache."""
+"""The forward pass: of a model with and without a cache, and of one layer alone."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -7,11 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
+from q7x2.errors import ArgumentError
 from q7x2.io.names import in_layer
 from q7x2.meshes import (
     constrained,
@@ -22,34 +25,23 @@ from q7x2.meshes import (
     with_auto_axes,
 )
 from q7x2.models.cache import Cache
-from q7x2.models.checks import check_cache, checked_overrides, checked_tokens, checked_types
-from q7x2.models.edits import EditFunctions
+from q7x2.models.checks import check_cache, checked_inputs, checked_lengths, checked_types
 from q7x2.models.layers.block import block
 from q7x2.models.layers.head import head
 from q7x2.models.layers.inputs import NO_OVERRIDES, Overrides, Positions, embed, positions_of
-from q7x2.models.layers.schedule import Kind, Results, scan_layers
+from q7x2.models.layers.schedule import Kind, Results, layer_taps, scan_layers
 from q7x2.models.layers.scope import Scope
-from q7x2.models.mixers import mixer_for
-from q7x2.models.model import Model, locate_layer, mesh_of
+from q7x2.models.model import Layer, Model, locate_layer, mesh_of
 from q7x2.models.pages import Store
-from q7x2.models.taps import Request, Taps, tappable, with_edits
+from q7x2.models.taps import EditFunctions, Request, Taps, tappable, with_edits
 from q7x2.quants.products.matrix import Index
 
 
 def _tapped_forward(
-    request: Request,
-    model: Model,
-    tokens: ArrayLike,
-    *,
-    lengths: ArrayLike | None = None,
-    last_only: bool = False,
-    token_types: ArrayLike | None = None,
-    embeddings: ArrayLike | None = None,
-    positions: ArrayLike | None = None,
-    groups: ArrayLike | None = None,
+    request: Request, model: Model, tokens: ArrayLike, *, last_only: bool = False, **inputs: Any
 ) -> tuple[Array, Taps]:
-    ids, counts = checked_tokens(model, tokens, lengths)
-    overrides = checked_overrides(model, ids.shape, embeddings, positions, groups)
+    token_types = inputs.pop("token_types", None)
+    ids, counts, overrides = checked_inputs(model, tokens, **inputs)
     types = checked_types(model, token_types, ids.shape)
     logits, _, taps = run_model(
         model, ids, counts, None, request, bool(last_only), overrides, types=types
@@ -81,8 +73,8 @@ def forward(
         token_types: For an encoder, `[B, T]`: 0 in the first text of a pair and 1 in the second.
             By default all are 0.
         embeddings: Float `[B, T, width]`, to use in place of the tokens' rows of `token_embd`. A
-            model that scales its embeddings scales these too. Gemma's per-layer inputs are still
-            looked up by `tokens`.
+            model that scales its embeddings scales these too. Gemma's per-layer embeddings are
+            still looked up by `tokens`.
         positions: The rotary position of each token, `[B, T]`, if not 0, 1, 2 and so on. Qwen3.5
             also takes `[B, T, 3]`: time, row and column.
         groups: Integers `[B, T]`. Neighbours with the same number, other than 0, see one another
@@ -99,17 +91,9 @@ def forward(
         next_id = q7x2.forward(model, tokens, last_only=True).argmax(-1)
         ```
     """
-    return _tapped_forward(
-        Request(),
-        model,
-        tokens,
-        lengths=lengths,
-        last_only=last_only,
-        token_types=token_types,
-        embeddings=embeddings,
-        positions=positions,
-        groups=groups,
-    )[0]
+    inputs = {"lengths": lengths, "token_types": token_types}
+    inputs |= {"embeddings": embeddings, "positions": positions, "groups": groups}
+    return _tapped_forward(Request(), model, tokens, last_only=last_only, **inputs)[0]
 
 
 def _tapped_step(
@@ -118,14 +102,10 @@ def _tapped_step(
     tokens: ArrayLike,
     cache: Cache,
     *,
-    lengths: ArrayLike | None = None,
     last_only: bool = False,
-    embeddings: ArrayLike | None = None,
-    positions: ArrayLike | None = None,
-    groups: ArrayLike | None = None,
+    **inputs: Any,
 ) -> tuple[tuple[Array, Cache], Taps]:
-    ids, counts = checked_tokens(model, tokens, lengths)
-    overrides = checked_overrides(model, ids.shape, embeddings, positions, groups)
+    ids, counts, overrides = checked_inputs(model, tokens, **inputs)
     check_cache(model, cache, counts)
     logits, cache, taps = run_model(model, ids, counts, cache, request, bool(last_only), overrides)
     return (logits, cache), taps
@@ -171,17 +151,63 @@ def step(
         logits, cache = q7x2.step(model, logits.argmax(-1)[:, None], cache, last_only=True)
         ```
     """
-    return _tapped_step(
-        Request(),
-        model,
-        tokens,
-        cache,
-        lengths=lengths,
-        last_only=last_only,
-        embeddings=embeddings,
-        positions=positions,
-        groups=groups,
-    )[0]
+    inputs = {"lengths": lengths, "embeddings": embeddings}
+    inputs |= {"positions": positions, "groups": groups}
+    return _tapped_step(Request(), model, tokens, cache, last_only=last_only, **inputs)[0]
+
+
+def _tapped_run_layer(
+    request: Request, layer: Layer, x: Any, cache: Cache | None = None, *, lengths: Any = None
+) -> tuple[tuple[Array, Cache | None], Taps]:
+    x = jnp.asarray(x)
+    if x.ndim != 3 or x.shape[-1] != layer.spec.width or not jnp.issubdtype(x.dtype, np.floating):
+        raise ArgumentError(
+            f"The input must be float [batch, length, {layer.spec.width}], not {x.dtype}{x.shape}."
+        )
+    counts = checked_lengths(lengths, *x.shape[:2])
+    if cache is not None:
+        check_cache(layer, cache, counts)
+    return _run_layer(layer, x, counts, cache, request)
+
+
+@tappable(_tapped_run_layer)
+def run_layer(
+    layer: Layer, x: ArrayLike, cache: Cache | None = None, *, lengths: ArrayLike | None = None
+) -> tuple[Array, Cache | None]:
+    """Run one layer on its own, as `forward` and `step` run each layer of a model.
+
+    Args:
+        layer: From `Layer.from_arrays`. Its taps are named as those of layer 0.
+        x: The residual stream, float `[B, T, width]`. Activations have its dtype.
+        cache: From `init_cache(layer)` or the previous call, if `x` continues earlier tokens.
+        lengths: `[B]`: how many of each row's tokens are real. The rest is padding.
+
+    Returns:
+        The new stream `[B, T, width]`, and the cache with these tokens, or None without one.
+
+    Example:
+        ```python
+        y, _ = q7x2.run_layer(layer, x)
+        y, cache = q7x2.run_layer(layer, x, q7x2.init_cache(layer, batch=len(x)))
+        ```
+    """
+    return _tapped_run_layer(Request(), layer, x, cache, lengths=lengths)[0]
+
+
+@jax.jit
+@on_auto_axes
+def _run_layer(layer: Layer, x: Array, counts: Array, cache: Any, request: Request) -> Any:
+    spec, stack = layer.spec, layer._stack
+    positions = positions_of([spec], stack.arrays, x.shape[1], counts, cache)
+    past = None
+    if cache is not None:
+        past, request = cache._view(0, 0), request.starting_at(lambda: cache.lengths)
+    x, entries, own_taps = block(spec, stack, 0, x, positions, request, past=past)
+    taps = OrderedDict((in_layer(0, name), value) for name, value in own_taps.items())
+    request.check_found(list(taps))
+    if cache is not None:
+        cache = cache._advanced([jax.tree.map(lambda leaf: leaf[None], entries)], counts)
+    return (x, cache), taps
 
 
 @partial(jax.jit, static_argnames=("last_only", "pooled"))
@@ -238,24 +264,16 @@ def _run_model(
     x, per_layer_inputs, taps = embed(
         spec, outer, tokens, mask, request, model.dtype, types, overrides.embeddings
     )
-    x, results = _run_layers(model, x, per_layer_inputs, positions, cache, request)
-
-    for layer in range(len(spec.layers)):
-        stack, layer_index = locate_layer(model, layer)
-        _, stacked_taps = results[stack]
-        for name, stacked in stacked_taps.items():
-            if request.wants(full_name := in_layer(layer, name)):
-                taps[full_name] = jax.tree.map(itemgetter(layer_index), stacked)
-
+    x, entries, inner_taps = _run_layers(model, x, per_layer_inputs, positions, cache, request)
     if last_only:
         x = jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1, mode="clip")
         mask = counts[:, None] > 0
         request = request.starting_at(lambda: counts - 1 + (0 if cache is None else cache.lengths))
     logits, head_taps = head(spec, outer, x, mask, request, pooled)
-    taps.update(head_taps)
+    taps = taps | inner_taps | head_taps
     request.check_found(list(taps))
     if cache is not None:
-        cache = cache._advanced([results[stack][0] for stack in range(len(results))], counts)
+        cache = cache._advanced(entries, counts)
     return logits[:, 0] if last_only else logits, cache, taps
 
 
@@ -293,8 +311,8 @@ def _run_layers(
     positions: Positions,
     cache: Cache | None,
     request: Request,
-) -> tuple[Array, Results]:
-    """Every layer in turn. For each stack, the results are its new cache entries and its taps.
+) -> tuple[Array, list[Store], Taps]:
+    """The last layer's output, each stack's new cache entries, and the layers' taps.
 
     The layers only read the cache. The caller writes all their entries to it at once.
     """
@@ -305,40 +323,31 @@ def _run_layers(
         stack = model._stacks[kind.stack]
         stack = stack if kind.variants is None else stack.narrowed(kind.variants)
         spec = model.spec.layers[stack.layers[0]]
-        mixer = mixer_for(spec.mixer)
         index = layer if len(model._stacks) == 1 else jnp.array(layer_indices, jnp.int32)[layer]
         per_layer_input = None if per_layer_inputs is None else per_layer_inputs[:, :, layer]
         cached_at, borrowed = (kind.stack, index), None
-        if mixer.borrows is not None:
-            # A lender's spec holds its own number, so it is the only layer in its stack.
-            cached_at = places[mixer.borrows]
-            lent, _ = earlier[cached_at[0]]
-            borrowed = jax.tree.map(itemgetter(0), lent)
+        if spec.mixer.borrows is not None:
+            # A layer that shares its KV cache has a unique spec, so it is alone in its stack.
+            cached_at = places[spec.mixer.borrows]
+            shared, _ = earlier[cached_at[0]]
+            borrowed = jax.tree.map(itemgetter(0), shared)
+        run_block = partial(block, borrowed=borrowed, per_layer_input=per_layer_input)
 
-        @partial(jax.checkpoint, prevent_cse=False)  # a gradient saves only each layer's input
+        @partial(jax.checkpoint, prevent_cse=False)  # remat: only each layer's input is saved
         def run(x: Array) -> tuple[Array, tuple[Store, Taps]]:
             past = None if cache is None else cache._view(*cached_at)
-            x, entries, taps = block(
-                spec,
-                stack,
-                index,
-                x,
-                positions,
-                request,
-                past=past,
-                borrowed=borrowed,
-                per_layer_input=per_layer_input,
-            )
-            is_needed = cache is not None or mixer.lends is not None
+            x, entries, taps = run_block(spec, stack, index, x, positions, request, past=past)
+            is_needed = cache is not None or spec.mixer.lends is not None
             return x, (entries if is_needed else {}, taps)
 
         return run(x)
 
     by_stack = [Kind(stack) for stack, _ in places]
     by_format = [Kind(stack, model._stacks[stack].variants_of(index)) for stack, index in places]
+    switching, narrowed = (partial(scan_layers, kinds, body, x) for kinds in (by_stack, by_format))
     if len(set(by_format)) == len(set(by_stack)):
-        return scan_layers(by_stack, body, x)
-    # Choosing a format as it runs costs a CPU nothing, but makes an accelerator wait for the host.
-    return lax.platform_dependent(
-        cpu=lambda: scan_layers(by_stack, body, x), default=lambda: scan_layers(by_format, body, x)
-    )
+        x, results = switching()
+    else:  # a switch on the format costs a CPU nothing, but would sync an accelerator with the host
+        x, results = lax.platform_dependent(cpu=switching, default=narrowed)
+    entries = [results[stack][0] for stack in range(len(results))]
+    return x, entries, layer_taps(request, places, {at: own for at, (_, own) in results.items()})

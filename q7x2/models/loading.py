@@ -17,18 +17,23 @@ from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
-from q7x2.models.layers.attend import attention_verdict
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.mapping.previewing import check_before_download
-from q7x2.models.model import Model, mesh_of, stacks_of
+from q7x2.models.mixers.flash_attention import attention_verdict
+from q7x2.models.model import Model, matching, mesh_of, stacks_of
 from q7x2.models.recipes import choose_formats
 from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.weights.assembly import (
+    LayerTensors,
+    Prepare,
+    Progress,
+    build_stack,
+    preparation,
+    unchanged,
+)
 from q7x2.models.weights.banks import Stack
-from q7x2.models.weights.named import matching
 from q7x2.models.weights.origin import Origin
-from q7x2.models.weights.precision import Prepare, platform_of, preparation, unchanged
-from q7x2.models.weights.sharding import checked_mesh
-from q7x2.models.weights.stacking import LayerTensors, Progress, build_stack
+from q7x2.models.weights.sharding import checked_mesh, platform_of
 from q7x2.quants.codec import checked_dtype
 from q7x2.quants.kernels.choice import PLATFORMS
 from q7x2.quants.kernels.verdicts import Verdict

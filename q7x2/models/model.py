@@ -1,27 +1,36 @@
-"""The loaded model, and the functions through which other packages look inside it."""
+"""`Model` and `Layer`, and the functions through which other packages look inside them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.tree import static
 from jax.typing import ArrayLike
 
-from q7x2.errors import ArgumentError
+from q7x2.arguments import suggestion
+from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.exporting import exportable
-from q7x2.io.names import EMBEDDING, HEAD, split_layer
+from q7x2.io.names import EMBEDDING, HEAD, in_layer, split_layer
+from q7x2.io.tensor import MisshapenError, Tensor
+from q7x2.models.expected import expected_in_layer, rope_tensors
+from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import LayerSpec, ModelSpec
-from q7x2.models.weights.banks import ADAPTER_FACTORS, Stack, TensorSummary, static, tree_bytes
-from q7x2.models.weights.named import Tensors, matching, no_such_tensor
+from q7x2.models.weights.assembly import (
+    ByLayer,
+    build_stack,
+    keeping_adapted,
+    replacement,
+    with_tensors,
+)
+from q7x2.models.weights.banks import ADAPTER_FACTORS, Stack, TensorSummary, tree_bytes
 from q7x2.models.weights.origin import Origin
-from q7x2.models.weights.precision import replacement
-from q7x2.models.weights.replacing import ByLayer, keeping_adapted, with_tensors
 from q7x2.quants.array import QuantizedArray, as_floats, dequantize
-from q7x2.quants.fast import marked
 from q7x2.quants.products import is_traced
 
 
@@ -52,9 +61,9 @@ class Model:
     spec: ModelSpec = static()
     dtype: str = static()
     stop_tokens: tuple[int, ...] = static()
-    precision: str = field(default="exact", metadata={"static": True})
-    _adapted: tuple[str, ...] = field(default=(), metadata={"static": True})  # matrices' names
-    _origin: Origin = field(default=Origin(), metadata={"static": True})
+    precision: str = static(default="exact")
+    _adapted: tuple[str, ...] = static(default=())  # matrices' names
+    _origin: Origin = static(default=Origin())
 
     def __post_init__(self) -> None:
         if self._origin.path is not None and is_traced(self._outer):
@@ -148,7 +157,7 @@ class Model:
         if name == HEAD and self.spec.tied:
             raise ArgumentError(f"The model has no tensor {HEAD!r}: its head is {EMBEDDING!r}.")
         if not is_known or name != own.prefixes[index] + own_name:
-            raise no_such_tensor(name, self.tensors())
+            raise _no_such_tensor(name, self.tensors())
         return stack + 1, index, own_name
 
     def _held(self, name: str, value: Any, stack: Stack, own_name: str) -> QuantizedArray | Array:
@@ -168,18 +177,9 @@ class Model:
             return as_floats(dequantize(value))
         return replacement(value, self.precision, mesh_of(self))
 
-    def _cache_dtype(self) -> str:
-        return "bfloat16" if (self.precision, self.dtype) == ("fast", "float32") else self.dtype
-
     def _kinds(self) -> tuple[tuple[LayerSpec, int], ...]:
         """Each stack's spec and number of layers."""
         return tuple((self.spec.layers[s.layers[0]], len(s.layers)) for s in self._stacks)
-
-    def _context_length(self) -> int | None:
-        return self.spec.context_length
-
-    def _mesh(self) -> Mesh | None:
-        return mesh_of(self)
 
     def __repr__(self) -> str:
         spec = self.spec
@@ -188,9 +188,77 @@ class Model:
         return f"Model({spec.architecture}, {len(spec.layers)} layers of {spec.width}, {formats})"
 
 
-def mesh_of(model: Model) -> Mesh | None:
+@exportable
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Layer:
+    """One decoder layer and its packed weights, as a pytree for `run_layer` and `init_cache`.
+
+    Make one with `Layer.from_arrays`.
+
+    Attributes:
+        spec: What the layer computes.
+    """
+
+    _stack: Stack
+    spec: LayerSpec = static()
+
+    @classmethod
+    def from_arrays(cls, spec: LayerSpec, arrays: Mapping[str, QuantizedArray | ArrayLike]) -> Self:
+        """Build a layer from its spec and its tensors.
+
+        Args:
+            spec: What the layer computes. It may not share another layer's KV cache or have a
+                per-layer embedding, as both need a whole model.
+            arrays: Its tensors under GGUF's names without the `blk.N.`, such as `attn_q.weight`,
+                with rows in GGUF's order. A matrix is `[N, K]`, quantized or float.
+
+        Returns:
+            The layer. Quantized matrices stay packed.
+
+        Example:
+            ```python
+            names = ["attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"]
+            names += ["ffn_norm", "ffn_gate", "ffn_up", "ffn_down"]
+            arrays = {f"{name}.weight": model.tensor(f"blk.0.{name}.weight") for name in names}
+            layer = q7x2.Layer.from_arrays(model.spec.layers[0], arrays)
+            ```
+        """
+        mixer_for(spec.mixer)  # raises if it is no mixer's spec
+        if spec.mixer.borrows is not None or spec.side_width:
+            raise UnsupportedError("This layer takes inputs from its model, and cannot run alone.")
+        if spec.dense is None and spec.routed is None:
+            raise ArgumentError("A layer's spec needs a dense or a routed feed-forward.")
+        expected = expected_in_layer(spec) | rope_tensors([spec])
+        if missing := [name for name in expected if expected[name].required and name not in arrays]:
+            raise ArgumentError(f"This layer needs {missing}.")
+        if unexpected := sorted(arrays.keys() - expected.keys()):
+            raise ArgumentError(f"This layer has no place for {unexpected}.")
+        try:
+            tensors = {
+                name: Tensor.held(arrays[name], name).reshaped(expected[name].shape)
+                for name in expected
+                if name in arrays
+            }
+        except MisshapenError as error:
+            raise ArgumentError(str(error)) from None
+        return cls(build_stack([tensors], expected, (0,)), spec)
+
+    @property
+    def dtype(self) -> str:
+        """The default type of its cache. Activations have the type of the input."""
+        return "float32"
+
+    def _kinds(self) -> tuple[tuple[LayerSpec, int], ...]:
+        return ((self.spec, 1),)
+
+    def __repr__(self) -> str:
+        return f"Layer({type(self.spec.mixer).__name__}, width {self.spec.width})"
+
+
+def mesh_of(model: Model | Layer) -> Mesh | None:
     """The mesh that the model was loaded onto, if any."""
-    return model._outer.mesh
+    return None if isinstance(model, Layer) else model._outer.mesh
 
 
 def is_on_cpu(model: Model) -> bool:
@@ -202,11 +270,8 @@ def is_on_cpu(model: Model) -> bool:
 
 def locate_layer(model: Model, layer: int) -> tuple[int, int]:
     """Which of the model's stacks of layers holds a layer, and the layer's index in that stack."""
-    return next(
-        (number, stack.layers.index(layer))
-        for number, stack in enumerate(model._stacks)
-        if layer in stack.layers
-    )
+    stacks = enumerate(model._stacks)
+    return next((at, stack.layers.index(layer)) for at, stack in stacks if layer in stack.layers)
 
 
 def stacks_of(model: Model) -> tuple[Stack, ...]:
@@ -231,7 +296,7 @@ def origin_of(model: Model) -> Origin:
 
 
 def with_own_head_if_adapted(model: Model) -> Model:
-    """The same function, in a form whose embedding can take in its adapter.
+    """The same function, in a form whose embedding can have its adapter merged.
 
     An adapter on the embedding leaves a tied head as it is, so the head needs its own matrix.
     """
@@ -242,19 +307,78 @@ def with_own_head_if_adapted(model: Model) -> Model:
     return replace(model, _outer=outer, spec=replace(model.spec, tied=False))
 
 
-def fast_view(model: Model) -> Model:
-    """The model with `precision="fast"` for batches of many rows. It shares the weights' memory."""
-
-    def is_matrix(node: object) -> bool:
-        return isinstance(node, QuantizedArray)
-
-    model = jax.tree.map(lambda w: marked(w) if is_matrix(w) else w, model, is_leaf=is_matrix)
-    return replace(model, precision="fast")
-
-
 def tensor_summaries(model: Model) -> Iterator[TensorSummary]:
     """The GGUF name, format, shape and bytes in memory of each tensor. Reads no values."""
     yield from model._outer.summaries(0)
     for layer in range(len(model.spec.layers)):
         stack, index = locate_layer(model, layer)
         yield from model._stacks[stack].summaries(index)
+
+
+class _NoSuchTensorError(ArgumentError, KeyError):
+    """Also a `KeyError`, for `Mapping.get`. Its message is printed without added quotes."""
+
+    __str__ = ArgumentError.__str__
+
+
+def _no_such_tensor(name: object, names: Iterable[str]) -> ArgumentError:
+    hint = suggestion(str(name)[:200], names)
+    return _NoSuchTensorError(
+        f"The model has no tensor {name!r:.200}.{hint} model.tensors() lists its names."
+    )
+
+
+def matching(patterns: Iterable[str], names: Collection[str]) -> list[str]:
+    """Those of `names` that any pattern matches, in their order. Each must match some.
+
+    A pattern is a shell's, and may leave out the `blk.N.` and the `.weight` of a name.
+    """
+    found: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"A pattern of tensors must be a str, not {pattern!r:.80}.")
+        forms = [pattern, f"{pattern}.weight"]
+        forms += [in_layer("*", form) for form in forms]
+        if not (own := [name for name in names if any(fnmatchcase(name, f) for f in forms)]):
+            raise ArgumentError(
+                f"No tensor matches {pattern!r}. Patterns look like 'blk.3.ffn_down.weight', "
+                "'blk.*.attn_?' and 'ffn_up'; model.tensors() lists the names."
+            )
+        found.update(own)
+    return [name for name in names if name in found]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Tensors(Mapping[str, Any]):
+    """Tensors by name. Each is a copy, so it is made only when asked for.
+
+    As a pytree its leaves are those of all its tensors, so `jax.grad` and Optax take it.
+    """
+
+    def __init__(self, names: Iterable[str], read: Callable[[str], Any]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise _no_such_tensor(name, self._names)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(list(self)[:3]) + ", ..." * (len(self) > 3)
+        return f"Tensors({shown}; {len(self)} in all)"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(name), self[name]) for name in self], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Any]) -> "Tensors":
+        return cls(names, dict(zip(names, values, strict=True)).__getitem__)

@@ -1,11 +1,11 @@
-"""Reading and writing pools of keys and values, inside the graph.
+"""The paged KV cache's pools, and reading and writing them inside the graph.
 
 A pool is `[layers, kv_heads, slots, stored head]`, where a *slot* holds one token, and a page is a
 run of slots. Float keys have the last two axes swapped, so that both of attention's products read
 along their operand's last axis.
 
-A row's table lists its pages. Position `p` lives at place `p % capacity` among them, so a windowed
-layer's short table is a ring.
+A row's block table lists its pages. Position `p` lives at place `p % capacity` among them, so a
+windowed layer's short table is a ring buffer.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.tree import static
 
 from q7x2 import xla
 from q7x2.quants.codec import decode
@@ -31,6 +33,19 @@ PACKED_STORAGE = ("Q8_0", "Q4_0")
 _LARGEST_PACKED = 8 * 65504  # Q4_0's lowest level times the largest float16 scale
 
 Store = dict[str, Array]  # a mixer's part of a cache: here the pools "k" and "v"
+
+
+class Paging:
+    """What a mixer may read of a `Cache`, which derives from this."""
+
+    block_table: Array
+    lengths: Array
+    pages: int
+    page_size: int
+    dtype: str
+    _is_contiguous: bool
+    _most_tokens: int | None
+    _mesh: Mesh | None
 
 
 class Keys(NamedTuple):
@@ -63,46 +78,27 @@ def by_page(name: str, layer_pool: np.ndarray, storage: str, page_size: int) -> 
     return by_slot.reshape(len(by_slot), -1, page_size, by_slot.shape[-1])
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=("pools", "layer_index", "table", "lengths", "first_row"),
-    meta_fields=("storage", "page_size", "is_in_order", "most_tokens", "capacity", "span"),
-)
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class History:
-    """The tokens that one layer of a pair of pools holds for each row.
-
-    Attributes:
-        table: `[B, pages of a row]`.
-        lengths: `[B]`: how many tokens each row has seen.
-        is_in_order: The pages are those of `arange`, so a row's slots are one slice of the pool.
-        most_tokens: No row has seen more, if that is known.
-        capacity: The places in a row's pages.
-        span: The most tokens that a row of the cache can see. A ring's capacity is less.
-        first_row: Where its rows start among those of the pools, if a mesh's `data` axis has left
-            it only some.
-    """
+class PagedKV:
+    """The keys and values that one layer has cached for each row."""
 
     pools: Store
     layer_index: Index
-    table: Any
-    lengths: Array
-    storage: str
-    page_size: int
-    is_in_order: bool
-    most_tokens: int | None
-    capacity: int
-    span: int
-    first_row: Array | None = None
+    table: Any  # [B, pages of a row]
+    lengths: Array  # [B]: how many tokens each row has seen
+    storage: str = static()
+    page_size: int = static()
+    is_contiguous: bool = static()  # the table is an `arange`, so a row's slots are one slice
+    most_tokens: int | None = static()  # no row has seen more, if that is known
+    capacity: int = static()  # the places in a row's pages
+    span: int = static()  # the most tokens that a row can see; a ring's capacity is less
+    first_row: Array | None = None  # in the pools, if a mesh's `data` axis leaves it only some rows
 
     def partition_specs(self, rows: tuple[str, ...], heads: tuple[str, ...]) -> Any:
         """For `jax.shard_map`, given the axes that split each. The pools keep all their rows."""
         specs: Any = {"pools": P(None, heads), "layer_index": P(), "lengths": P(rows)}
         return replace(self, **specs, table=P(rows))
-
-    def for_reading(self) -> "History":
-        """The same without the table, if `tile` does not use it."""
-        return replace(self, table=None) if self.is_in_order else self
 
     @property
     def most_used(self) -> int:
@@ -125,7 +121,7 @@ class History:
         if self.storage in PACKED_STORAGE:
             keys, values = (decode(self._read(name, start, size), self.storage) for name in "kv")
             return Keys(Banded.of(keys.mT), Banded.of(values), positions)
-        if not self.is_in_order:
+        if not self.is_contiguous:
             keys, values = (self._read(name, start, size).view(self.storage) for name in "kv")
             return Keys(Banded.of(keys), Banded.of(values), positions)
 
@@ -151,12 +147,18 @@ class History:
         is_kept = (offsets < counts[:, None]) & (offsets >= counts[:, None] - self.capacity)
         slots = jnp.where(is_kept, slots, -1).ravel()
         fresh = _with_finite_values(fresh["k"], fresh["v"], self.storage)
-        return {
-            name: _written(
-                pool, _pack(fresh[name], self.storage), slots, token_axis(name, self.storage)
-            )
-            for name, pool in self.pools.items()
-        }
+        return {name: self._written(name, fresh[name], slots) for name in self.pools}
+
+    def _written(self, name: str, new: Array, slots: Array) -> Array:
+        """A pool with `new` `[layers, B, T, H, D]` at `slots` `[B * T]`, skipping any -1.
+
+        Every axis gets a start index, in order. XLA would otherwise transpose the pool for that.
+        """
+        axis, packed = token_axis(name, self.storage), _pack(new, self.storage)
+        by_token = jnp.expand_dims(lax.collapse(packed, 1, 3).swapaxes(0, 1), axis + 1)
+        starts = slots[:, None] * (np.arange(4) == axis).astype(np.int32)[None]
+        axes = lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3))
+        return lax.scatter(self.pools[name], starts, by_token, axes, mode="drop")
 
     def _read(self, name: str, start: Array, size: int, dims: range | None = None) -> Array:
         """`size` places of each row, as stored: `[B, kv_heads, the pool's last two axes]`.
@@ -168,14 +170,14 @@ class History:
         def part(pool: Array, axis: int, start: Array, size: int) -> Array:
             starts, sizes = [self.layer_index, *[0] * (pool.ndim - 1)], [1, *pool.shape[1:]]
             starts[axis], sizes[axis] = start, size
-            if self.is_in_order and self.first_row is not None:
+            if self.is_contiguous and self.first_row is not None:
                 starts[axis - 1], sizes[axis - 1] = self.first_row, batch
             if dims is not None:
                 starts[2], sizes[2] = dims.start, len(dims)
             indices = list(map(jnp.int32, starts))
             return lax.dynamic_slice(pool, indices, sizes, allow_negative_indices=False)[0]
 
-        if self.is_in_order:
+        if self.is_contiguous:
             by_row = pool.reshape(*pool.shape[:axis], -1, self.capacity, *pool.shape[axis + 1 :])
             return jnp.moveaxis(part(by_row, axis + 1, start, size), axis - 1, 0)
 
@@ -190,7 +192,7 @@ class History:
 
 
 def _with_finite_values(keys: Array, values: Array, storage: str) -> Store:
-    """Move any NaN or infinity from a value to its key, which still spoils its own sequence.
+    """Move any NaN or infinity from a value to its key, where it still corrupts its own sequence.
 
     A slot outlives its sequence. Attention masks the key there, but only multiplies the value by
     zero, which would pass a NaN on to the next sequence.
@@ -202,7 +204,7 @@ def _with_finite_values(keys: Array, values: Array, storage: str) -> Store:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _quantized(x: Array, storage: str) -> Array:
-    """`x` as packed storage gives it back. Derivatives pass through, as they do through a cast."""
+    """`x` as packed storage gives it back. Its gradient is straight-through, as a cast's is."""
     return decode(_pack(x, storage), storage, x.dtype)
 
 
@@ -213,14 +215,3 @@ def _pack(x: Array, storage: str) -> Array:
     if storage in FLOAT_STORAGE:
         return x.astype(storage).view(xla.carrier(storage))
     return encode_traced(x, get_format(storage), None)
-
-
-def _written(pool: Array, new: Array, slots: Array, axis: int) -> Array:
-    """`pool` with `new` `[layers, B, T, H, stored head]` at `slots` `[B * T]`, skipping any -1.
-
-    Every axis gets a start index, in order. XLA would otherwise transpose the pool to make it so.
-    """
-    by_token = jnp.expand_dims(lax.collapse(new, 1, 3).swapaxes(0, 1), axis + 1)
-    starts = slots[:, None] * (np.arange(4) == axis).astype(np.int32)[None]
-    axes = lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3))
-    return lax.scatter(pool, starts, by_token, axes, mode="drop")

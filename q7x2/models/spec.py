@@ -1,23 +1,18 @@
-"""What a model computes, as plain hashable values that family tables fill in.
-
-The specs of mixers, rotary positions and pooling are defined beside their computations, and can be
-imported from here too. Importing this needs no JAX.
-"""
+"""What a model computes, as hashable values that family tables fill in. This needs no JAX."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from q7x2.models.layers.pooling import Pooling as Pooling
-from q7x2.models.layers.rope import Rope as Rope
-from q7x2.models.layers.rope import Yarn as Yarn
-from q7x2.models.mixers import MixerSpec, mixer_for
-from q7x2.models.mixers.attention import Attention as Attention
-from q7x2.models.mixers.attention import Sharpening as Sharpening
-from q7x2.models.mixers.delta_rule import DeltaRule as DeltaRule
-from q7x2.models.mixers.latent import LatentAttention as LatentAttention
-from q7x2.models.mixers.mamba2 import Mamba2 as Mamba2
-from q7x2.models.mixers.short_convolution import ShortConvolution as ShortConvolution
+from q7x2.models.mixer_specs import Attention as Attention
+from q7x2.models.mixer_specs import DeltaRule as DeltaRule
+from q7x2.models.mixer_specs import LatentAttention as LatentAttention
+from q7x2.models.mixer_specs import Mamba2 as Mamba2
+from q7x2.models.mixer_specs import MixerSpec as MixerSpec
+from q7x2.models.mixer_specs import Rope as Rope
+from q7x2.models.mixer_specs import Sharpening as Sharpening
+from q7x2.models.mixer_specs import ShortConvolution as ShortConvolution
+from q7x2.models.mixer_specs import Yarn as Yarn
 
 Activation = Literal["silu", "gelu", "exact_gelu", "quick_gelu", "clamped_silu"]
 Norm = Literal["rms", "layer"]
@@ -43,7 +38,7 @@ class Dense:
     width: int
     activation: Activation = "silu"
     fused: bool = False
-    gated: bool = field(default=True, kw_only=True)
+    gated: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,11 +76,11 @@ class Routed:
     renormalize: bool = True
     shared: Dense | None = None
     shared_gate: bool = False
-    sigmoid: bool = field(default=False, kw_only=True)
-    score_bias: bool = field(default=False, kw_only=True)
-    groups: int = field(default=1, kw_only=True)
-    chosen_groups: int = field(default=1, kw_only=True)
-    scale: float = field(default=1.0, kw_only=True)
+    sigmoid: bool = False
+    score_bias: bool = False
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -102,8 +97,7 @@ class LayerSpec:
         ffn_norm: The GGUF name of the norm before the feed-forward.
         post_norms: Each branch also ends with a norm.
         residual_scale: Multiplies each branch before it is added to the stream.
-        side_width: The width of a further embedding of the tokens that this layer alone takes in
-            (Gemma's per-layer input), or 0.
+        side_width: The width of its per-layer embedding, as in Gemma 4, or 0.
         output_scale: A learned number multiplies the layer's output.
         norm: `rms`, or `layer` for a LayerNorm, which subtracts the mean and may add a bias.
         norms_after: As in BERT, the stream is normed after each branch has been added to it.
@@ -126,8 +120,8 @@ class LayerSpec:
     residual_scale: float = 1.0
     side_width: int = 0
     output_scale: bool = False
-    norm: Norm = field(default="rms", kw_only=True)
-    norms_after: bool = field(default=False, kw_only=True)
+    norm: Norm = "rms"
+    norms_after: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +140,49 @@ class Encoder:
 
     learned_positions: bool
     token_types: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """How a model turns a text into one vector, or into scores. `ModelSpec.pooling` is one.
+
+    Attributes:
+        mode: Take the `mean` of the tokens' final states, or that of the `first` or `last` token.
+        normalize: Scale the vector to length one.
+        labels: If not 0, a classifier turns the vector into this many scores.
+        has_pooler: A projection and a tanh come before the classifier.
+        max_length: Texts are cut to this many tokens; to the model's context if None.
+        prompt: Goes before every text.
+        lowercase: Texts are put in lower case first.
+        unsupported: A step of the published model that q7x2 lacks, in words. Such a model gives
+            its tokens' states, but no vectors.
+
+    Example:
+        ```python
+        q7x2.load("sentence-transformers/all-MiniLM-L6-v2").spec.pooling.mode  # "mean"
+        ```
+    """
+
+    mode: Literal["mean", "first", "last"]
+    normalize: bool = False
+    labels: int = 0
+    has_pooler: bool = False
+    max_length: int | None = None
+    prompt: str = ""
+    lowercase: bool = False
+    unsupported: str = ""
+
+
+def describe_pooling(spec: Pooling) -> str:
+    """One line of words for a model's report."""
+    steps = ["mean of the tokens" if spec.mode == "mean" else f"{spec.mode} token"]
+    if spec.has_pooler:
+        steps.append("pooler with tanh")
+    if spec.labels:
+        steps.append("one score" if spec.labels == 1 else f"{spec.labels:,} scores")
+    if spec.normalize:
+        steps.append("scaled to length one")
+    return ", then ".join(steps)
 
 
 @dataclass(frozen=True)
@@ -182,11 +219,11 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_softcap: float | None = None
-    suppressed_tokens: tuple[int, ...] = field(default=(), kw_only=True)
-    encoder: Encoder | None = field(default=None, kw_only=True)
-    pooling: Pooling | None = field(default=None, kw_only=True)
-    final_norm: str = field(default="output_norm", kw_only=True)
-    rebalancing: str = field(default="", kw_only=True)
+    suppressed_tokens: tuple[int, ...] = ()
+    encoder: Encoder | None = None
+    pooling: Pooling | None = None
+    final_norm: str = "output_norm"
+    rebalancing: str = ""
 
     @property
     def width(self) -> int:
@@ -200,7 +237,7 @@ class ModelSpec:
 
     @property
     def side_width(self) -> int:
-        """The width of each layer's own embedding of the tokens, or 0."""
+        """The width of each per-layer embedding, or 0."""
         return self.layers[0].side_width
 
     @property
@@ -216,5 +253,4 @@ class ModelSpec:
 
 def ropes(layers: Iterable[LayerSpec]) -> list[Rope]:
     """The distinct rotary positions that some layers use."""
-    used = (mixer_for(layer.mixer).rope for layer in layers)
-    return [rope for rope in dict.fromkeys(used) if rope is not None]
+    return list(dict.fromkeys(layer.mixer.rope for layer in layers if layer.mixer.rope))

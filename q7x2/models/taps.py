@@ -1,19 +1,24 @@
-"""Choosing values from inside a forward pass, to be returned beside its result or replaced."""
+"""Taps and edits: returning values from inside a forward pass, and replacing them."""
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, wraps
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.tree import static
 
+from q7x2.closures import Closure, traced
 from q7x2.errors import ArgumentError
-from q7x2.io.names import in_layer
-from q7x2.models.edits import Edit, EditFunctions, traced_edits
+from q7x2.io.names import in_layer, layer_of, split_layer
 
+EditFunctions = Mapping[str, Callable[..., Any]]  # by a pattern of taps
 Taps = OrderedDict[str, Any]  # jit keeps the order of this type, whereas it sorts a dict's keys
 
 
@@ -43,28 +48,66 @@ class Site(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A function that replaces one kind of tapped value.
+
+    The layers of a stack share one trace, so an edit is traced into all of them, and `layers` says
+    in which it applies. Moving an edit to another layer therefore compiles nothing.
+    """
+
+    function: Closure
+    layers: Array | np.ndarray | None  # bool [layers], or None for a tap outside the layers
+    name: str = static()  # the tap's, without the layer's prefix
+    shape: tuple[int, ...] = static()  # a tap may have another shape in other layers
+
+    def applied(self, value: Array, layer: Array, starts: Array | None) -> Array:
+        """The edited `value` of a layer, whose rows begin at the positions `starts` `[B]`."""
+        positions = lax.broadcasted_iota(jnp.int32, value.shape[:2], 1)
+        if starts is not None:
+            positions += starts[:, None]
+
+        def edited(function: Closure, value: Array) -> Array:
+            return function(value, layer=layer, positions=positions)
+
+        if self.layers is None:
+            return edited(self.function, value)
+        is_here = jnp.asarray(self.layers)[layer]
+
+        def branching() -> Array:
+            return lax.cond(is_here, edited, lambda _, value: value, self.function, value)
+
+        def selecting() -> Array:
+            """A `cond` would sync an accelerator with the host, so it edits in every layer."""
+            # A result that is thrown away must not put NaN into a gradient.
+            inputs = jax.tree.map(lambda x: _frozen_unless(is_here, x), (self.function, value))
+            return jnp.where(is_here, edited(*inputs), value)
+
+        return lax.platform_dependent(cpu=branching, default=selecting)
+
+
+def _frozen_unless(is_used: Array, x: Any) -> Any:
+    if not jnp.issubdtype(jax.typeof(x).dtype, jnp.floating):
+        return x
+    return jnp.where(is_used, x, lax.stop_gradient(x))
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Request:
     """Which values to keep from a pass, and which to replace.
 
     It is a pytree. Without edits it has no leaves and is hashable, so it can be static too.
-
-    Attributes:
-        patterns: The names to keep, as for `tap`.
-        reduce: Gives what to keep of each site, instead of its whole value.
-        intercept: `intercept(scope, name, input, output, experts)` replaces the output of every
-            projection, and of every embedding, whose input is token ids.
-        edits: Applied in order, before a value is kept.
-        starts: For the edits, `[B]`: the position of each row's first token, if it is not 0.
-        is_survey: Patterns that match nothing are no error.
     """
 
-    patterns: tuple[str, ...] = field(default=(), metadata={"static": True})
-    reduce: Callable[[Site], Any] | None = field(default=None, metadata={"static": True})
-    intercept: Callable[..., Array] | None = field(default=None, metadata={"static": True})
-    edits: tuple[Edit, ...] = ()
-    starts: Array | None = None
-    is_survey: bool = field(default=False, metadata={"static": True})
+    patterns: tuple[str, ...] = static(default=())  # the names to keep, as for `tap`
+    reduce: Callable[[Site], Any] | None = static(default=None)  # gives what to keep of each site
+    # `intercept(scope, name, input, output, experts)` replaces the output of every projection, and
+    # of every embedding, whose input is token ids.
+    intercept: Callable[..., Array] | None = static(default=None)
+    edits: tuple[Edit, ...] = ()  # applied in order, before a value is kept
+    starts: Array | None = None  # for the edits, [B]: each row's first position, if it is not 0
+    is_survey: bool = static(default=False)  # patterns that match nothing are no error
 
     def wants(self, name: str) -> bool:
         return any(_matches(pattern, name) for pattern in self.patterns)
@@ -133,12 +176,26 @@ def with_edits(
     has_large = any(pattern.endswith(_ON_REQUEST) for pattern in functions)
     patterns = ("*", in_layer("*", f"*{_ON_REQUEST}")) if has_large else ("*",)
     sites = jax.eval_shape(lambda: taps_of(Request(patterns, _whole, is_survey=True)))
-    edits = (
-        edit
-        for pattern, function in functions.items()
-        for edit in traced_edits(function, pattern, _matching(pattern, sites), sites)
-    )
-    return replace(request, edits=tuple(edits))
+    edits = (_traced_edits(function, pattern, sites) for pattern, function in functions.items())
+    return replace(request, edits=tuple(chain.from_iterable(edits)))
+
+
+def _traced_edits(function: Callable[..., Any], pattern: str, sites: Taps) -> Iterator[Edit]:
+    """The edits that apply `function` where `pattern` matches. `sites` has every tap's shape."""
+    layer_count = 1 + max(layer_of(name) or 0 for name in sites)
+    alike: dict[tuple[str, tuple[int, ...], bool], list[str]] = {}
+    for name in _matching(pattern, sites):
+        layer, own_name = split_layer(name)
+        alike.setdefault((own_name, sites[name].shape, layer is None), []).append(name)
+
+    for (own_name, shape, is_outside), members in alike.items():
+        extras, layers = {"positions": ShapeDtypeStruct(shape[:2], jnp.int32)}, None
+        if not is_outside:
+            extras["layer"] = ShapeDtypeStruct((), jnp.int32)
+            layers = np.isin(np.arange(layer_count), [layer_of(name) or 0 for name in members])
+        value = ShapeDtypeStruct(shape, sites[members[0]].dtype)
+        place = repr(pattern) if pattern == members[0] else f"{pattern!r} at {members[0]}"
+        yield Edit(traced(function, value, extras, f"The edit of {place}"), layers, own_name, shape)
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])

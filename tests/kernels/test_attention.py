@@ -9,16 +9,17 @@ import pytest
 
 import q7x2
 from benchmarks.synthetic import random_model
-from q7x2.models.layers.attend import attend
 from q7x2.models.loading import assemble
-from q7x2.models.pages import History
+from q7x2.models.mixers.attention import attend
+from q7x2.models.mixers.attention_xla import Context
+from q7x2.models.pages import PagedKV
 from tests.support.cases import CASES, SIZES
 from tests.support.interpreters import interpreted
 from tests.support.numeric import random_tokens, relative_error
 
 SPEC = q7x2.Attention(heads=3, kv_heads=1, head_dim=64)
 # The changes to the spec, the new tokens, and the cache's capacity and lengths.
-SIGHTS = {
+MASKS = {
     "prefill": ({}, 50, 128, [70, 0]),
     "decode": ({"sinks": True, "softcap": 2.0}, 1, 512, [300, 5]),
     "ring": ({"window": 100}, 70, 128, [333, 128]),
@@ -40,10 +41,10 @@ def softmax_attention(spec, q, k, v, sinks, is_visible):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n == "decode" else pytest.mark.slow) for n in SIGHTS]
+    "name", [pytest.param(n, marks=[] if n == "decode" else pytest.mark.slow) for n in MASKS]
 )
 def test_attention_agrees_with_numpy(name, used):
-    changes, new, capacity, lengths = SIGHTS[name]
+    changes, new, capacity, lengths = MASKS[name]
     spec, random = replace(SPEC, **changes), np.random.default_rng(0)
     q, k, v = (
         random.standard_normal((2, max(lengths) + new, heads, spec.head_dim)).astype(jnp.bfloat16)
@@ -54,9 +55,9 @@ def test_attention_agrees_with_numpy(name, used):
         np.array([new, -(-2 * new // 3)]),
     )
     tokens = np.arange(new)
-    horizons = np.where((tokens > 10) & (tokens < 75), 74, tokens) if name == "image" else tokens
+    group_ends = np.where((tokens > 10) & (tokens < 75), 74, tokens) if name == "image" else tokens
 
-    history = None
+    past = None
     if capacity:
         # Places that hold no token have what an earlier sequence left. Row 0 is another device's.
         shape = 2, spec.kv_heads, 3 * capacity, spec.head_dim
@@ -66,28 +67,28 @@ def test_attention_agrees_with_numpy(name, used):
                 slot = (1 + row) * capacity + at % capacity
                 keys[1, :, slot], values[1, :, slot] = k[row, at], v[row, at]
         pools = {"k": jnp.asarray(keys.mT).view("u2"), "v": jnp.asarray(values).view("u2")}
-        history = History(
+        past = PagedKV(
             pools, 1, None, jnp.int32(lengths), "bfloat16", 16, True, None, capacity, 512, 1
         )
-    own = (
+    new_q, *new_kv = (
         jnp.stack([each[row, at : at + new] for row, at in enumerate(lengths)])
         for each in (q, k, v)
     )
-    found = attend(
-        spec,
-        *own,
-        history,
+    context = Context(
+        *new_kv,
+        past,
         jnp.asarray(sinks) if spec.sinks else None,
         jnp.asarray(tokens < counts[:, None]),
-        jnp.stack([horizons] * 2) if name == "image" else None,
+        jnp.stack([group_ends] * 2) if name == "image" else None,
     )
-    assert used == ["attend"]
+    found = attend(spec, new_q, context)
+    assert used == ["flash_attention"]
 
     for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         end = length + (new if spec.causal else count)
         places = np.arange(end) - length
         distance = tokens[:count, None] - places
-        is_visible = places <= horizons[:count, None] if spec.causal else distance > -spec.window
+        is_visible = places <= group_ends[:count, None] if spec.causal else distance > -spec.window
         is_visible &= distance < (spec.window or np.inf)
         inputs = q[row, length : length + count], k[row, :end], v[row, :end]
         expected = softmax_attention(spec, *map(np.float64, inputs), sinks, is_visible)
@@ -109,7 +110,7 @@ def test_whole_models_are_as_near_to_float32_as_xla_is(name, platform):
     expected, by_xla = logits("float32"), logits("bfloat16")
     with interpreted(platform) as used:
         found = logits("bfloat16")
-    assert {"dense", "attend"} <= set(used)
+    assert {"dense", "flash_attention"} <= set(used)
     assert relative_error(found, expected) < 2 * relative_error(by_xla, expected) < 0.05
 
 
@@ -118,8 +119,9 @@ def test_attention_in_bfloat16_is_differentiable():
 
     def gradient(dtype):
         def loss(k):
-            arguments = (each.astype(dtype) for each in (jnp.asarray(q), k, jnp.asarray(v)))
-            mixed = attend(q7x2.Attention(1, 1, 16), *arguments, None, None, jnp.ones((1, 9), bool))
+            queries, *new = (each.astype(dtype) for each in (jnp.asarray(q), k, jnp.asarray(v)))
+            context = Context(*new, None, None, jnp.ones((1, 9), bool))
+            mixed = attend(q7x2.Attention(1, 1, 16), queries, context)
             return (mixed.astype(jnp.float32) ** 2).sum()
 
         return jax.jit(jax.grad(loss))(k)

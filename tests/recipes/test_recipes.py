@@ -214,7 +214,6 @@ def test_mixes_match_llama_quantize(name, tmp_path, imatrix):
 
 
 @needs_oracle
-@pytest.mark.filterwarnings("ignore:Tensor types by name")
 @pytest.mark.parametrize("name", ["dense", "grouped-tied", "shared-experts"])
 def test_options_match_llama_quantize(name, tmp_path):
     model, path = MODELS[name], MODELS[name].write(tmp_path / "model.gguf")
@@ -293,8 +292,9 @@ def test_pure_and_forced_formats_fall_back_too():
 
 
 def test_tensor_types_without_effect_are_announced():
-    with pytest.warns(UserWarning, match="no effect with BF16"):
-        Model().choose("BF16", tensor_types=[("attn_q", "Q8_0")])
+    notes = []
+    Model().choose("BF16", tensor_types=[("attn_q", "Q8_0")], notes=notes)
+    assert notes == ["Tensor types by name have no effect with BF16."]
 
 
 def test_only_weight_matrices_are_quantizable():

@@ -232,8 +232,7 @@ def _newer_keys(spec: ModelSpec) -> dict[str, Any]:
 
 def _promised(config: Settings) -> list[str]:
     biased = ("attn_q_a", "attn_kv_a_mqa", "attn_output")
-    biases = [in_layer("*", f"{name}.bias") for name in biased]
-    return [SCORE_BIASES, *(biases if config.flag("attention_bias", False) else [])]
+    return [SCORE_BIASES, *common.biases(config, "attention_bias", *biased)]
 
 
 def _config(spec: ModelSpec, config: Config) -> Config:

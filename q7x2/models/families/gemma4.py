@@ -1,4 +1,4 @@
-"""Gemma 4: per-layer inputs, shared keys and values, and experts beside the dense feed-forward."""
+"""Gemma 4: per-layer embeddings, a shared KV cache, and experts beside the dense feed-forward."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from q7x2.models.mapping.family import Config, Family, Has, Rule
 from q7x2.models.spec import Attention, Dense, LayerSpec, ModelSpec
 
 _SHARED = "attention.shared_kv_layers"  # how many of the last layers reuse earlier keys and values
-_LENDER = "q7x2.attention.kv_source"  # for each layer, the layer whose keys and values it uses
+_KV_SOURCE = "q7x2.attention.kv_source"  # for each layer, the layer whose keys and values it uses
 
 _DEFAULTS = gemma3.DEFAULTS | {
     "vocab_size": 262144,
@@ -36,7 +36,7 @@ _UNIFIED = _DEFAULTS | {
 def _locality(config: Settings) -> list[bool]:
     """Whether each layer has a sliding window. In transformers the last one never does."""
     usual = windows.all_but_each(gemma3.PERIOD, common.layer_count(config))
-    return [*windows.layers_of_type(config, windows.SLIDING, usual)[:-1], False]
+    return [*windows.layers_of_type(config, usual, windows.SLIDING)[:-1], False]
 
 
 def _layer_configs(config: Settings) -> list[Settings]:
@@ -55,7 +55,7 @@ def _layer_configs(config: Settings) -> list[Settings]:
     return [config if local else config.changed(wide) for local in is_local]
 
 
-def _usual_lender(own: int, is_local: bool) -> int:
+def _usual_source(own: int, is_local: bool) -> int:
     """The layer that llama.cpp shares from, if the first `own` layers have keys and values."""
     return own - 2 if is_local else own - 1
 
@@ -70,9 +70,9 @@ def _sharing_keys(config: Settings, is_local: list[bool]) -> dict[str, Any]:
     last = {local: number for number, local in enumerate(is_local[:own])}
     if last.keys() != set(is_local):
         raise config.error("shares keys and values that no earlier layer of that kind makes")
-    lenders = [last[local] for local in is_local[own:]]
-    is_usual = lenders == [_usual_lender(own, local) for local in is_local[own:]]
-    return {_SHARED: shared, _LENDER: None if is_usual else [*range(own), *lenders]}
+    sources = [last[local] for local in is_local[own:]]
+    is_usual = sources == [_usual_source(own, local) for local in is_local[own:]]
+    return {_SHARED: shared, _KV_SOURCE: None if is_usual else [*range(own), *sources]}
 
 
 def _derived_keys(config: Settings) -> dict[str, Any]:
@@ -146,11 +146,11 @@ def _spec(gguf: Settings, has: Has) -> ModelSpec:
         return mixer.window, mixer.kv_heads, mixer.head_dim
 
     for number, mixer in list(enumerate(mixers))[own:]:
-        lender = gguf.at(number).count(_LENDER, _usual_lender(own, bool(mixer.window)), least=0)
-        if not 0 <= lender < own or keys_of(mixers[lender]) != keys_of(mixer):
-            raise gguf.error(f"has layer {number} read keys from layer {lender}, which do not fit")
-        mixers[lender] = replace(mixers[lender], lends=lender)
-        mixers[number] = replace(mixer, borrows=lender, value_is_key=False)
+        source = gguf.at(number).count(_KV_SOURCE, _usual_source(own, bool(mixer.window)), least=0)
+        if not 0 <= source < own or keys_of(mixers[source]) != keys_of(mixer):
+            raise gguf.error(f"has layer {number} read keys from layer {source}, which do not fit")
+        mixers[source] = replace(mixers[source], lends=source)
+        mixers[number] = replace(mixer, borrows=source, value_is_key=False)
     layers = zip(spec.layers, mixers, strict=True)
     return replace(spec, layers=tuple(replace(layer, mixer=mixer) for layer, mixer in layers))
 
@@ -215,7 +215,7 @@ GEMMA4 = Family(
         *common.feed_forward("experts.{e}", "_exps"),
     ),
     per_layer_keys=("head_dim", "num_key_value_heads", "intermediate_size"),
-    unwritable={_LENDER: "shares keys and values from other layers than llama.cpp assumes"},
+    unwritable={_KV_SOURCE: "shares keys and values from other layers than llama.cpp assumes"},
     biases=(),
     spec=_spec,
     config=_config,

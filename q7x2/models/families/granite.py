@@ -9,9 +9,8 @@ from q7x2.models.families.llama import PAIRED_RULES
 from q7x2.models.mapping import common
 from q7x2.models.mapping.common import layer_rule
 from q7x2.models.mapping.family import Config, Family, Has, Key
-from q7x2.models.mapping.transforms import expert_half
-from q7x2.models.mixers import MixerSpec
-from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.mapping.transforms import half
+from q7x2.models.spec import LayerSpec, MixerSpec, ModelSpec
 
 HAS_ROPE = "rope.scaling.finetuned"  # in Granite, llama.cpp uses this key to turn RoPE off
 MULTIPLIERS = (
@@ -88,10 +87,8 @@ GRANITE_MOE = replace(
         *common.stacked_experts(f"{_MOE}.input_linear.weight", f"{_MOE}.output_linear.weight"),
         layer_rule("ffn_gate_inp.*", f"{_MOE}.router.*"),
         *common.stacked_experts(f"{_MOE}.experts.gate_up_proj", f"{_MOE}.experts.down_proj"),
-        layer_rule(
-            "ffn_gate_shexp.*", f"{_SHARED}.input_linear.*", rows=expert_half(0, shared=True)
-        ),
-        layer_rule("ffn_up_shexp.*", f"{_SHARED}.input_linear.*", rows=expert_half(1, shared=True)),
+        layer_rule("ffn_gate_shexp.*", f"{_SHARED}.input_linear.*", rows=half(0, "routed.shared")),
+        layer_rule("ffn_up_shexp.*", f"{_SHARED}.input_linear.*", rows=half(1, "routed.shared")),
         layer_rule("ffn_down_shexp.*", f"{_SHARED}.output_linear.*"),
     ),
 )

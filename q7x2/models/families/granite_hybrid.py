@@ -12,7 +12,7 @@ from q7x2.models.families import granite
 from q7x2.models.mapping import common, windows
 from q7x2.models.mapping.common import layer_rule
 from q7x2.models.mapping.family import Config, Has
-from q7x2.models.mapping.transforms import DECAY_RATE, dense_half
+from q7x2.models.mapping.transforms import DECAY_RATE, half
 from q7x2.models.spec import LayerSpec, Mamba2, ModelSpec
 
 # These mark the models that llama.cpp cannot run.
@@ -33,7 +33,8 @@ _DEFAULTS = granite.MOE_DEFAULTS | {
 
 
 def _is_mamba(config: Settings) -> list[bool]:
-    return windows.recurrent_layers(config, _MAMBA, _ATTENTION, attending=[])
+    usual = [True] * common.layer_count(config)
+    return windows.layers_of_type(config, usual, *_MAMBA, others=_ATTENTION)
 
 
 def _expert_count(config: Settings) -> int:
@@ -93,8 +94,7 @@ def _generated(config: Settings) -> dict[str, np.ndarray]:
 
 
 def _promised(config: Settings) -> list[str]:
-    biased = ("ssm_in", "ssm_out") if config.flag("mamba_proj_bias", False) else ()
-    return [*common.promised(config), *(in_layer("*", f"{name}.bias") for name in biased)]
+    return common.promised(config) + common.biases(config, "mamba_proj_bias", "ssm_in", "ssm_out")
 
 
 def _mamba(gguf: Settings) -> Mamba2:
@@ -160,8 +160,8 @@ GRANITE_HYBRID = replace(
         _NO_ROPE: "has experts but neither Mamba nor RoPE, and llama.cpp would apply RoPE to it",
     },
     rules=(
-        layer_rule("ffn_gate.*", "shared_mlp.input_linear.*", rows=dense_half(0)),
-        layer_rule("ffn_up.*", "shared_mlp.input_linear.*", rows=dense_half(1)),
+        layer_rule("ffn_gate.*", "shared_mlp.input_linear.*", rows=half(0, "dense")),
+        layer_rule("ffn_up.*", "shared_mlp.input_linear.*", rows=half(1, "dense")),
         layer_rule("ffn_down.*", "shared_mlp.output_linear.*"),
         *granite.GRANITE_MOE.rules,
         layer_rule("ssm_in.*", "mamba.in_proj.*"),

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from q7x2.io.names import in_layer
 from q7x2.io.settings import Settings
 from q7x2.models.mapping import common, windows
 from q7x2.models.mapping.common import layer_rule
@@ -33,11 +32,12 @@ _KEYS = (
 
 
 def _keys(config: Settings) -> dict[str, Any]:
-    attending = None
+    is_conv = [False] * common.layer_count(config)
     if "full_attn_idxs" in config:  # the first checkpoints have this in place of `layer_types`
         places = range(len(config.items("full_attn_idxs")))
         attending = [config.at(place).count("full_attn_idxs", least=0) for place in places]
-    is_conv = windows.recurrent_layers(config, ["conv"], ["full_attention"], attending)
+        is_conv = [number not in attending for number in range(len(is_conv))]
+    is_conv = windows.layers_of_type(config, is_conv, "conv")
     width = {"feed_forward_length": _feed_forward_width(config)}
     return common.derived_keys(config) | windows.recurrent_keys(config, is_conv) | width
 
@@ -49,10 +49,6 @@ def _feed_forward_width(config: Settings) -> int:
         return width
     width = int(2 * width // 3 * config.number("block_ffn_dim_multiplier"))
     return width + -width % config.count("block_multiple_of")
-
-
-def _promised(config: Settings) -> list[str]:
-    return [in_layer("*", "shortconv.*.bias")] if config.flag("conv_bias", False) else []
 
 
 def _layer(gguf: Settings, has: Has) -> LayerSpec:
@@ -81,7 +77,7 @@ LFM2 = Family(
     keys=_KEYS,
     derived_keys=_keys,
     generated=common.generated,
-    promised=_promised,
+    promised=lambda config: common.biases(config, "conv_bias", "shortconv.*"),
     rules=(
         Rule(f"{_FINAL_NORM}.*", "model.embedding_norm.*"),
         layer_rule("attn_norm.*", "operator_norm.*"),

@@ -33,7 +33,7 @@ def _derived_keys(config: Settings) -> dict[str, Any]:
     model_type = config.text("model_type")
     is_local = [model_type != "llama"] * common.layer_count(config)
     if model_type in ("mistral", "ministral"):  # Ministral 8B says `mistral`, and lists its layers
-        is_local = windows.layers_of_type(config, windows.SLIDING, is_local)
+        is_local = windows.layers_of_type(config, is_local, windows.SLIDING)
     return common.derived_keys(config) | windows.own_keys(config, is_local)
 
 

@@ -1,4 +1,4 @@
-"""Ministral 3: Llama's layers, with YaRN and with queries that grow with their position.
+"""Ministral 3: Llama's layers, with YaRN and attention temperature.
 
 Mistral Small 3 has the same multimodal wrapper around a `mistral` text model, which `llama` reads.
 """

@@ -74,7 +74,7 @@ def _dense_keys(config: Settings) -> dict[str, Any]:
         return common.derived_keys(config)
     first = config.count("max_window_layers", 0, least=0)
     usual = [number >= first for number in range(common.layer_count(config))]
-    is_local = windows.layers_of_type(config, windows.SLIDING, usual)
+    is_local = windows.layers_of_type(config, usual, windows.SLIDING)
     return common.derived_keys(config) | windows.own_keys(config, is_local)
 
 

@@ -80,7 +80,7 @@ _RULES = (
 def _keys(config: Settings) -> dict[str, Any]:
     count = common.layer_count(config)
     usual = windows.all_but_each(config.count(_INTERVAL, 4), count)
-    is_recurrent = windows.layers_of_type(config, "linear_attention", usual)
+    is_recurrent = windows.layers_of_type(config, usual, "linear_attention")
     interval = windows.period_of(is_recurrent)
     inner = config.count("linear_value_head_dim") * config.count("linear_num_value_heads")
     return common.derived_keys(config, partial_rotary=True) | {

@@ -34,28 +34,28 @@ def block(
 
     Args:
         past: The mixer's view of the cache, if there is one.
-        borrowed: The new cache entries of the layer that the mixer borrows from, if it does.
-        per_layer_input: The layer's own embedding of the tokens, `[B, T, side_width]`, if any.
+        borrowed: The new keys and values of the layer whose KV cache this one shares, if any.
+        per_layer_input: Its per-layer embedding, `[B, T, side_width]`, if any.
         after_mixer: `x` is the tap `mixer.residual` of an earlier call, so the mixer is left out.
 
     Returns:
         The new stream, the new entries for the cache, and the taps without the layer's prefix.
     """
     scope = Scope(stack, layer_index, positions.mask, spec.norm_eps, request, spec.norm == "layer")
-    mixer = mixer_for(spec.mixer)
 
-    def joined(x: Array, branch: Array, branch_norm: str, stream_norm: str) -> Array:
+    def residual(x: Array, branch: Array, branch_norm: str, stream_norm: str) -> Array:
         branch = scope.norm(branch, branch_norm) if spec.post_norms else branch
         x += spec.residual_scale * branch
         return scope.norm(x, stream_norm) if spec.norms_after else x
 
-    rotation = positions.rotations[mixer.rope] if mixer.rope else None
-    inputs = MixerInputs(rotation, past, borrowed, positions.horizons)
+    mixer, rope = mixer_for(spec.mixer), spec.mixer.rope
+    rotation = positions.rotations[rope] if rope else None
+    inputs = MixerInputs(rotation, past, borrowed, positions.group_ends)
     mixed, entries = mixer.mix(scope, x if spec.norms_after else scope.norm(x, "attn_norm"), inputs)
     if not after_mixer:  # otherwise nothing uses the mixer's result, and XLA drops it
-        x = joined(x, mixed, "post_attention_norm", "attn_output_norm")
+        x = residual(x, mixed, "post_attention_norm", "attn_output_norm")
     x = scope.offer("mixer.residual", x)
-    x = joined(x, _feed_forward(spec, scope, x), "post_ffw_norm", "layer_output_norm")
+    x = residual(x, _feed_forward(spec, scope, x), "post_ffw_norm", "layer_output_norm")
 
     if per_layer_input is not None:
         gate = jax.nn.gelu(scope.project(x, "inp_gate")[0])

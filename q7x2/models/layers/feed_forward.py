@@ -13,12 +13,12 @@ from q7x2.models.spec import Activation, Dense, Routed
 # A caller that runs the experts itself gives their weighted sum as an array of this name.
 EXPERTS_SUM = "experts.sum"
 _CLAMP = 7  # GPT-OSS's limit on the gate and the up projection
-_GATE_SHARPNESS = 1.702  # makes `x * sigmoid(sharpness * x)` close to GELU
+_GELU_ALPHA = 1.702  # makes `x * sigmoid(alpha * x)` close to GELU
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "exact_gelu": partial(jax.nn.gelu, approximate=False),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(_GATE_SHARPNESS * x),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(_GELU_ALPHA * x),
 }
 
 
@@ -33,14 +33,14 @@ def dense(spec: Dense, scope: Scope, x: Array, suffix: str = "") -> Array:
 def routed(spec: Routed, scope: Scope, x: Array, router_input: Array) -> Array:
     """`[B, T, width]` to the same shape, through the experts that `router_input` selects."""
     (scores,) = scope.project(router_input, "ffn_gate_inp", dtype=jnp.float32)
-    chosen, shares = _route(spec, scope, scores)
-    chosen, shares = scope.offer("experts.chosen", chosen), scope.offer("experts.weights", shares)
+    chosen, weights = _route(spec, scope, scores)
+    chosen, weights = scope.offer("experts.chosen", chosen), scope.offer("experts.weights", weights)
 
     if EXPERTS_SUM in scope.stack.arrays:
         scope.offer("experts.tokens", x)
         result = scope.array(EXPERTS_SUM)
     else:
-        result = _experts_sum(spec, scope, x, chosen, shares)
+        result = _experts_sum(spec, scope, x, chosen, weights)
 
     if spec.shared is not None:
         shared = dense(spec.shared, scope, x, "_shexp").astype(jnp.float32)
@@ -52,13 +52,13 @@ def routed(spec: Routed, scope: Scope, x: Array, router_input: Array) -> Array:
     return jnp.asarray(result, x.dtype)
 
 
-def _experts_sum(spec: Routed, scope: Scope, x: Array, chosen: Array, shares: Array) -> Array:
+def _experts_sum(spec: Routed, scope: Scope, x: Array, chosen: Array, weights: Array) -> Array:
     names = ("ffn_gate_up_exps",) if spec.fused else ("ffn_gate_exps", "ffn_up_exps")
     halves = scope.project_experts(x[:, :, None], chosen, spec.experts, *names)
     hidden = _gated(spec.activation, halves)
     (outputs,) = scope.project_experts(hidden, chosen, spec.experts, "ffn_down_exps")
     terms = (
-        outputs[:, :, i].astype(jnp.float32) * shares[..., i, None] for i in range(spec.chosen)
+        outputs[:, :, i].astype(jnp.float32) * weights[..., i, None] for i in range(spec.chosen)
     )
     return jnp.asarray(sum(terms))
 
@@ -68,10 +68,10 @@ def _route(spec: Routed, scope: Scope, scores: Array) -> tuple[Array, Array]:
     # The experts' weights are `exp(logits)`, up to a factor for each token in a softmax.
     logits = jax.nn.log_sigmoid(scores) if spec.sigmoid else scores
     if spec.score_bias or spec.groups > 1:
-        merits = jax.nn.sigmoid(scores) if spec.sigmoid else jax.nn.softmax(scores)
+        affinity = jax.nn.sigmoid(scores) if spec.sigmoid else jax.nn.softmax(scores)
         if spec.score_bias:
-            merits += scope.array("exp_probs_b.bias")[None, None]
-        _, chosen = lax.top_k(_within_best_groups(spec, merits), spec.chosen)
+            affinity += scope.array("exp_probs_b.bias")[None, None]
+        _, chosen = lax.top_k(_within_best_groups(spec, affinity), spec.chosen)
         best = jnp.take_along_axis(logits, chosen, axis=-1, mode="clip")
     else:
         best, chosen = lax.top_k(logits, spec.chosen)
@@ -80,15 +80,15 @@ def _route(spec: Routed, scope: Scope, scores: Array) -> tuple[Array, Array]:
     return chosen, spec.scale * jnp.exp(best)
 
 
-def _within_best_groups(spec: Routed, merits: Array) -> Array:
-    """`merits` `[B, T, experts]`, with minus infinity outside each token's chosen groups."""
+def _within_best_groups(spec: Routed, affinity: Array) -> Array:
+    """`affinity` `[B, T, experts]`, with minus infinity outside each token's chosen groups."""
     if spec.groups == 1:
-        return merits
-    by_group = merits.reshape(*merits.shape[:-1], spec.groups, -1)
+        return affinity
+    by_group = affinity.reshape(*affinity.shape[:-1], spec.groups, -1)
     two_best, _ = lax.top_k(by_group, 2)
     _, groups = lax.top_k(two_best.sum(-1), spec.chosen_groups)
     is_chosen = jax.nn.one_hot(groups, spec.groups, dtype=bool).any(-2)
-    return jnp.where(is_chosen[..., None], by_group, -jnp.inf).reshape(merits.shape)
+    return jnp.where(is_chosen[..., None], by_group, -jnp.inf).reshape(affinity.shape)
 
 
 def _gated(activation: Activation, halves: list[Array]) -> Array:

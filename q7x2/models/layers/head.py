@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2.models.layers.pooling import pool
 from q7x2.models.layers.scope import Scope
-from q7x2.models.spec import ModelSpec
+from q7x2.models.spec import ModelSpec, Pooling
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
+
+_LEAST_NORM = 1e-12  # a vector of zeros stays zeros
 
 
 def head(
@@ -23,7 +24,7 @@ def head(
         x = scope.norm(x, spec.final_norm)
     if pooled:
         assert spec.pooling is not None
-        return pool(spec.pooling, scope, x), scope.taps
+        return _pool(spec.pooling, scope, x), scope.taps
     if spec.encoder is not None:
         return x.astype(jnp.float32), scope.taps
 
@@ -33,3 +34,24 @@ def head(
     if spec.logit_softcap:
         logits = spec.logit_softcap * jnp.tanh(logits / spec.logit_softcap)
     return logits, scope.taps
+
+
+def _pool(spec: Pooling, scope: Scope, states: Array) -> Array:
+    """From final states `[B, T, width]` to float32 `[B, 1, width]`, or `[B, 1, labels]`."""
+    states, is_real = states.astype(jnp.float32), scope.mask[..., None]
+    counts = is_real.sum(1, keepdims=True).clip(1)
+    if spec.mode == "mean":
+        x = jnp.where(is_real, states, 0).sum(1, keepdims=True) / counts
+    elif spec.mode == "last":
+        x = jnp.take_along_axis(states, counts - 1, axis=1)
+    else:
+        x = states[:, :1]
+
+    scope.mask = scope.mask[:, :1]  # from here on, each text is one token to the taps
+    if spec.has_pooler:
+        x = jnp.tanh(*scope.project(x, "cls"))
+    if spec.labels:
+        (x,) = scope.project(x, "cls.output")
+    if spec.normalize:
+        x /= jnp.linalg.norm(x, axis=-1, keepdims=True).clip(_LEAST_NORM)
+    return x

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from q7x2.models.cache import Cache
-from q7x2.models.layers.rope import Rope, Rotation, rotation
+from q7x2.models.layers.rope import Rotation, rotation
 from q7x2.models.layers.scope import Scope
+from q7x2.models.mixer_specs import Rope
 from q7x2.models.spec import Encoder, LayerSpec, ModelSpec, ropes
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
@@ -31,7 +32,7 @@ class Positions(NamedTuple):
 
     mask: Array  # [B, T], true at real tokens and false at padding
     rotations: dict[Rope, Rotation]
-    horizons: Array | None = None  # [B, T]: the index of the last token in each token's group
+    group_ends: Array | None = None  # [B, T]: the index of the last token in each token's group
 
 
 def positions_of(
@@ -56,10 +57,10 @@ def positions_of(
         numbers = overrides.positions
     tables = {rope: rotation(rope, numbers, final_lengths, arrays) for rope in ropes(layers)}
     groups = overrides.groups
-    return Positions(mask, tables, None if groups is None else _horizons(groups * mask))
+    return Positions(mask, tables, None if groups is None else _group_ends(groups * mask))
 
 
-def _horizons(groups: Array) -> Array:
+def _group_ends(groups: Array) -> Array:
     """The index at which each token's run of equal numbers ends. A token numbered 0 is alone."""
     following = jnp.pad(groups[:, 1:], ((0, 0), (0, 1)))
     is_last = (groups == 0) | (groups != following)
@@ -89,11 +90,10 @@ def embed(
     types: Array | None = None,
     embeddings: Array | None = None,
 ) -> tuple[Array, Array | None, Taps]:
-    """The first layer's input `[B, T, width]`, the per-layer inputs, and the requested taps.
+    """The first layer's input `[B, T, width]`, any per-layer embeddings, and the requested taps.
 
-    Per-layer inputs are `[B, T, layers, side_width]`: an embedding of each token for each layer.
-    Most models have none. `types` `[B, T]` are an encoder's token types, all 0 if None.
-    `embeddings` replace the look-up of the tokens, but not that of the per-layer inputs.
+    Per-layer embeddings are `[B, T, layers, side_width]`, and `embeddings` do not replace their
+    look-up. `types` `[B, T]` are an encoder's token types, all 0 if None.
     """
     scope, tokens = Scope(outer, 0, mask, spec.norm_eps, request), jnp.where(mask, tokens, 0)
     if embeddings is None:

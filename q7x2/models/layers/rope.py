@@ -1,99 +1,15 @@
-"""Rotary position embeddings: their spec and their computation. Importing this needs no JAX."""
-
-from __future__ import annotations
+"""Rotary position embeddings."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from q7x2.deferred import jnp
-from q7x2.io.display import phrases
-from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs
+from q7x2.models.spec import Rope
 
-if TYPE_CHECKING:
-    from jax import Array
-
-Rotation = tuple["Array", "Array"]  # cosines and signed sines, each [B, T, 1, dims]
-
-
-@dataclass(frozen=True)
-class Yarn:
-    """YaRN scaling: a `Rope`'s `factor` divides its slow frequencies and spares its fast ones.
-
-    Attributes:
-        original_context: The context length that the model was first trained on.
-        beta_fast: A pair of values that turns more often than this in that context is not scaled.
-        beta_slow: One that turns less often than this is fully scaled. Those between are blended.
-        round_range: Round the ends of the blended range outward, to whole pairs.
-
-    Example:
-        ```python
-        q7x2.Rope(128, factor=4.0, yarn=q7x2.Yarn(original_context=32768))
-        ```
-    """
-
-    original_context: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    round_range: bool = True
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary position embeddings, which rotate pairs of values in each head.
-
-    Attributes:
-        dims: How many of a head's values are rotated, counting from the first.
-        base: Pair `i` turns by `base ** (-2 * i / dims)` radians for each position.
-        adjacent: Pair each value with its neighbour; otherwise the first half with the second.
-        factor: Divides the frequencies.
-        magnitude: Multiplies cosines and sines.
-        yarn: Apply `factor` only to the slow frequencies.
-        divisors: The name of a tensor `[dims / 2]` that divides each frequency, if there is one.
-        long_divisors: The name of the tensor used instead for long sequences.
-        long_after: A sequence is long if it has, or its cache reserves, more tokens than this.
-        axes: For positions with several axes, such as an image's rows and columns: the axis that
-            each pair follows. Text has the same position on all axes.
-        restarts: The pairs of each axis, which lie together, run through the frequencies anew.
-        parts: The rotated values are cut into this many parts, and halves are paired within each.
-
-    Example:
-        ```python
-        q7x2.Rope(dims=64, base=500_000.0, adjacent=True)
-        ```
-    """
-
-    dims: int
-    base: float = 10000.0
-    adjacent: bool = False
-    factor: float = 1.0
-    magnitude: float = 1.0
-    yarn: Yarn | None = None
-    divisors: str | None = None
-    long_divisors: str | None = None
-    long_after: int = 0
-    axes: tuple[int, ...] = field(default=(), kw_only=True)
-    restarts: bool = field(default=False, kw_only=True)
-    parts: int = field(default=1, kw_only=True)
-
-
-def rope_tensors(rope: Rope) -> TensorSpecs:
-    names = rope.divisors, rope.long_divisors
-    return {name: TensorSpec((rope.dims // 2,)) for name in names if name}
-
-
-def describe_rope(rope: Rope, head_dim: int) -> str:
-    details = phrases(
-        f"base {rope.base:,.7g}",
-        rope.dims < head_dim and f"on {rope.dims} of {head_dim}",
-        rope.factor != 1 and f"{'YaRN' if rope.yarn else 'linear'} x{rope.factor:g}",
-        "LongRoPE" if rope.long_divisors else rope.divisors and "scaled by frequency",
-        len(set(rope.axes)) > 1 and f"over {len(set(rope.axes))} axes",
-    )
-    return f"RoPE ({details})"
+Rotation = tuple[Array, Array]  # cosines and signed sines, each [B, T, 1, dims]
 
 
 def rotation(

@@ -1,12 +1,17 @@
 """Running layers of several kinds in nested scans, so that few copies of a layer are compiled."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2.io.names import in_layer
+from q7x2.models.taps import Request, Taps
 from q7x2.quants.products.matrix import Index
 
 
@@ -40,20 +45,29 @@ def scan_layers(
             x, result = body(kinds[done], first + done, x, visible)
             new = {kinds[done].stack: jax.tree.map(lambda leaf: leaf[None], result)}
         else:
-            x, new = _repeat(kinds[done : done + period], repeats, body, x, first + done, visible)
-        results = _joined(results, new)
+            once = partial(scan_layers, kinds[done : done + period], body, earlier=visible)
+            x, new = lax.scan(once, x, first + done + period * jnp.arange(repeats, dtype=jnp.int32))
+            new = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), new)
+        for stack in results.keys() & new.keys():
+            new[stack] = jax.tree.map(lambda *runs: jnp.concat(runs), results[stack], new[stack])
+        results |= new
         done += period * repeats
     return x, results
 
 
-def _repeat(
-    pattern: Sequence[Kind], repeats: int, body: Body, x: Array, first: Index, earlier: Results
-) -> tuple[Array, Results]:
-    def once(x: Array, start: Array) -> tuple[Array, Results]:
-        return scan_layers(pattern, body, x, start, earlier)
+def layer_taps(
+    request: Request, places: Sequence[tuple[int, int]], stacked: Mapping[int, Taps]
+) -> Taps:
+    """The requested taps of each layer, under `blk.N.name`.
 
-    x, nested = lax.scan(once, x, first + len(pattern) * jnp.arange(repeats, dtype=jnp.int32))
-    return x, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), nested)
+    `places[layer]` is `(stack, index)`, and `stacked[stack]` has a leading axis over its layers.
+    """
+    return OrderedDict(
+        (in_layer(layer, name), jax.tree.map(itemgetter(index), value))
+        for layer, (stack, index) in enumerate(places)
+        for name, value in stacked[stack].items()
+        if request.wants(in_layer(layer, name))
+    )
 
 
 def _longest_repeat(kinds: Sequence[Kind]) -> tuple[int, int]:
@@ -66,12 +80,3 @@ def _longest_repeat(kinds: Sequence[Kind]) -> tuple[int, int]:
         if repeats > 1 and period * repeats > best[0] * best[1]:
             best = (period, repeats)
     return best
-
-
-def _joined(old: Mapping[int, Any], new: Mapping[int, Any]) -> Results:
-    """The results of earlier and later layers, concatenated for each stack."""
-    both = {
-        stack: jax.tree.map(lambda a, b: jnp.concatenate([a, b]), old[stack], new[stack])
-        for stack in old.keys() & new.keys()
-    }
-    return {**old, **new, **both}

@@ -18,29 +18,20 @@ from q7x2.quants.products.matrix import Index
 
 @dataclass
 class Scope:
-    """The weights of one layer while it is traced, and the taps collected from it so far.
-
-    Attributes:
-        layer_index: Which of the stack's layers this is. Inside a scan, it is a traced value.
-        mask: `[B, T]`, true at real tokens.
-        is_centred: Its norms are LayerNorms, not RMS norms.
-        taps: The kept values, by name without the layer's prefix.
-    """
+    """The weights of one layer while it is traced, and the taps collected from it so far."""
 
     stack: Stack
-    layer_index: Index
-    mask: Array
+    layer_index: Index  # which of the stack's layers this is; traced inside a scan
+    mask: Array  # [B, T], true at real tokens
     norm_eps: float
     request: Request
-    is_centred: bool = False
-    taps: Taps = field(default_factory=OrderedDict)
+    is_centred: bool = False  # its norms are LayerNorms, not RMS norms
+    taps: Taps = field(default_factory=OrderedDict)  # by name without the layer's prefix
 
     def array(self, name: str) -> Array:
         """One of the layer's float32 tensors, such as a bias."""
-        stacked = self.stack.arrays[name]
-        return lax.dynamic_index_in_dim(
-            stacked, self.layer_index, 0, False, allow_negative_indices=False
-        )
+        stacked, index = self.stack.arrays[name], self.layer_index
+        return lax.dynamic_index_in_dim(stacked, index, 0, False, allow_negative_indices=False)
 
     def offer(self, name: str, value: Array, experts: Array | None = None, count: int = 0) -> Array:
         """The value to go on with: `value` after any edit. It is kept if it is requested.
@@ -83,12 +74,13 @@ class Scope:
     ) -> list[Array]:
         """Apply each named projection: `[B, T, K] -> [B, T, N]`, in `dtype` or that of `x`.
 
-        Name all projections of one input in one call, as their matrices may be joined. `weight`
+        Name all projections of one input in one call, as their matrices may be fused. `weight`
         names the matrix to use for a projection that has none of its own, such as a tied head.
         """
         if f"{names[0]}.input_min" in self.stack.arrays:
             return [self._project_clamped(x, name) for name in names]
-        inputs, outputs = self._inputs(x, names), dict[str, Array]()
+        inputs = {name: self._edited(f"{name}.input", x) for name in names}
+        outputs: dict[str, Array] = {}
         for own, sharing in _by_input(inputs):
             outputs |= self._products([weight] if weight else sharing, own.reshape(-1, x.shape[-1]))
         shape, dtype = (*x.shape[:-1], -1), dtype or x.dtype
@@ -99,7 +91,8 @@ class Scope:
 
     def project_experts(self, x: Array, chosen: Array, count: int, *names: str) -> list[Array]:
         """Apply the `k` experts `chosen` among `count`: `[B, T, 1 or k, K] -> [B, T, k, N]`."""
-        inputs, outputs, shape = self._inputs(x, names), dict[str, Array](), (*chosen.shape, -1)
+        inputs = {name: self._edited(f"{name}.input", x) for name in names}
+        outputs, shape = dict[str, Array](), (*chosen.shape, -1)
         for own, sharing in _by_input(inputs):
             rows = own.reshape(-1, *x.shape[2:])
             # Padding is sent to an expert that does not exist, which gives zeros.
@@ -139,12 +132,8 @@ class Scope:
                 value = edit.applied(value, layer, self.request.starts)
         return value
 
-    def _inputs(self, x: Array, names: Sequence[str]) -> dict[str, Array]:
-        """Each projection's input: `x` itself, unless it is edited for that projection."""
-        return {name: self._edited(f"{name}.input", x) for name in names}
-
     def _project_clamped(self, x: Array, name: str) -> Array:
-        """A projection whose input and output are held within limits that it learned."""
+        """A projection whose input and output are clamped to learned limits."""
 
         def clamped(values: Array, side: str) -> Array:
             least, most = (self.array(f"{name}.{side}_{end}")[0] for end in ("min", "max"))
@@ -192,7 +181,7 @@ class Scope:
 
 
 def _by_input(inputs: dict[str, Array]) -> list[tuple[Array, list[str]]]:
-    """Each distinct array, with the projections that it is the input of."""
+    """Each distinct input, with the projections that read it. They differ only by edits."""
     groups: dict[int, tuple[Array, list[str]]] = {}
     for name, x in inputs.items():
         groups.setdefault(id(x), (x, []))[1].append(name)

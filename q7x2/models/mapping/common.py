@@ -14,7 +14,7 @@ from q7x2.io.names import in_layer
 from q7x2.io.settings import Settings
 from q7x2.models.mapping import rope
 from q7x2.models.mapping.family import Config, Has, Key, Rule
-from q7x2.models.mapping.transforms import expert_half
+from q7x2.models.mapping.transforms import half
 from q7x2.models.spec import Attention, Dense, LayerSpec, ModelSpec, Routed
 
 MAX_LAYERS = 4096  # far above any real model; keeps a damaged count from filling memory
@@ -67,8 +67,8 @@ def stacked_experts(gate_up: str, down: str) -> tuple[Rule, ...]:
     rules: list[Rule] = []
     for end in [""] if down.endswith(".weight") else ["", ".weight"]:
         rules += [
-            layer_rule("ffn_gate_exps.weight", gate_up + end, rows=expert_half(0)),
-            layer_rule("ffn_up_exps.weight", gate_up + end, rows=expert_half(1)),
+            layer_rule("ffn_gate_exps.weight", gate_up + end, rows=half(0)),
+            layer_rule("ffn_up_exps.weight", gate_up + end, rows=half(1)),
             layer_rule("ffn_down_exps.weight", down + end),
         ]
     return tuple(rules)
@@ -91,7 +91,7 @@ QK_NORMS = (
     layer_rule("attn_k_norm.*", "self_attn.k_norm.*"),
 )
 RULES = (*MATRICES, *NORMS, layer_rule("ffn_norm.*", "post_attention_layernorm.*"))
-# What a draft layer has beside an ordinary layer's tensors: see `models/drafts.py`.
+# What a draft layer has beside an ordinary layer's tensors: see `drafts.py`.
 DRAFT_MATRICES = (
     layer_rule("nextn.eh_proj.*", "eh_proj.*"),
     layer_rule("nextn.embed_tokens.*", "embed_tokens.*"),
@@ -154,16 +154,17 @@ def _rotary_dims(config: Settings, partial_rotary: bool) -> int:
     return int(head_dim(config) * share)
 
 
+def biases(config: Settings, flag: str, *projections: str) -> list[str]:
+    """The patterns of these projections' biases, if config.json sets the `flag`."""
+    return [in_layer("*", f"{name}.bias") for name in projections if config.flag(flag, False)]
+
+
 def promised(config: Settings) -> list[str]:
-    """The patterns of the attention biases, if config.json says that there are any."""
-    has_biases = config.flag("attention_bias", False)
-    return [QKV_BIASES, in_layer("*", "attn_output.bias")] if has_biases else []
+    return biases(config, "attention_bias", "attn_[qkv]", "attn_output")
 
 
 def promised_with_mlp(config: Settings) -> list[str]:
-    """`promised`, for the families that may also have biases in a dense feed-forward."""
-    parts = FEED_FORWARD if config.flag("mlp_bias", False) else ()
-    return [*promised(config), *(in_layer("*", f"{part}.bias") for part in parts)]
+    return promised(config) + biases(config, "mlp_bias", *FEED_FORWARD)
 
 
 def attention(gguf: Settings, has: Has, *, adjacent: bool = False, **features: Any) -> Attention:

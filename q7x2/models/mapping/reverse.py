@@ -1,7 +1,4 @@
-"""Making a config.json from a model's spec, for writing a Hugging Face folder.
-
-Undoing a family's rules: GGUF's tensors under Hugging Face's names and in its orders.
-"""
+"""From GGUF back to Hugging Face: a config.json from the spec, and tensors by undoing the rules."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping

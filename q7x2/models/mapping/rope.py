@@ -108,15 +108,15 @@ def magnitude_key(rope: Settings, factor: float, implied: float) -> dict[str, An
 def tensors(config: Settings, dims: int) -> dict[str, np.ndarray]:
     """The tensors of divisors, for the kinds of scaling that GGUF stores so."""
     rope = parameters(config)
-    if kind_of(rope) == "longrope":
+    if (kind := kind_of(rope)) == "longrope":
         return {
             f"rope_factors_{length}.weight": _factors(rope, f"{length}_factor")
             for length in ("long", "short")
         }
-    if kind_of(rope) == "proportional":
+    if kind == "proportional":
         moves = np.arange(dims // 2) < int(dims * rope.number("partial_rotary_factor", 1.0) / 2)
         return {"rope_freqs.weight": np.where(moves, rope.number("factor", 1.0), _STOPPED)}
-    if kind_of(rope) != "llama3":
+    if kind != "llama3":
         return {}
     # Llama 3 leaves the pairs that turn often within the original context as they are, slows those
     # that turn seldom by `factor`, and blends the two in between.

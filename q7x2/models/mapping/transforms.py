@@ -1,7 +1,9 @@
 """The ways in which a Hugging Face tensor differs from its GGUF counterpart, for use in rules."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -25,43 +27,31 @@ def paired_queries(layer: LayerSpec) -> Selection:
     the two next to each other.
     """
     assert isinstance(layer.mixer, Attention)
-    return _paired(layer.mixer.heads, layer.mixer.head_dim)
+    return _transposed(layer.mixer.heads, 2, layer.mixer.head_dim // 2, 1)
 
 
 def paired_keys(layer: LayerSpec) -> Selection:
-    """The same as `paired_queries`, for the key heads."""
     assert isinstance(layer.mixer, Attention)
-    return _paired(layer.mixer.kv_heads, layer.mixer.head_dim)
+    return _transposed(layer.mixer.kv_heads, 2, layer.mixer.head_dim // 2, 1)
 
 
-def _paired(heads: int, dim: int) -> Selection:
-    rows = np.arange(heads * dim)
-    return Selection(rows.reshape(heads, 2, dim // 2).swapaxes(1, 2).ravel(), len(rows))
+def _transposed(*shape: int) -> Selection:
+    """The rows as an array `[a, b, c, d]`, with `b` and `c` swapped."""
+    rows = np.arange(math.prod(shape))
+    return Selection(rows.reshape(shape).swapaxes(1, 2).ravel(), len(rows))
 
 
-def expert_half(half: int, *, shared: bool = False) -> Callable[[LayerSpec], Selection]:
-    """The first half of the rows (0, the gate) or the second (1, the up projection)."""
+def half(index: int, part: str = "routed") -> Callable[[LayerSpec], Selection]:
+    """The first half of the rows (0, the gate) or the second (1, the up projection).
 
-    def select(layer: LayerSpec) -> Selection:
-        expert = layer.routed and layer.routed.shared if shared else layer.routed
-        assert expert is not None
-        return _half(half, expert.width)
-
-    return select
-
-
-def dense_half(half: int) -> Callable[[LayerSpec], Selection]:
-    """The same as `expert_half`, for a dense feed-forward."""
+    `part` is the feed-forward's attribute in a `LayerSpec`, such as `routed.shared`.
+    """
 
     def select(layer: LayerSpec) -> Selection:
-        assert layer.dense is not None
-        return _half(half, layer.dense.width)
+        width = attrgetter(part)(layer).width
+        return Selection(index * width + np.arange(width), 2 * width)
 
     return select
-
-
-def _half(half: int, width: int) -> Selection:
-    return Selection(half * width + np.arange(width), 2 * width)
 
 
 def expert_alternate(first: int) -> Callable[[LayerSpec], Selection]:
@@ -99,19 +89,17 @@ def _grouped(spec: DeltaRule) -> list[np.ndarray]:
     return np.split(rows, [dim, 2 * dim, 2 * dim + values], axis=1)
 
 
-def tiled_heads(layer: LayerSpec) -> Selection:
-    """Reorder Qwen3.5's value heads, in a tensor that has one entry for each.
+def tiled_heads(layer: LayerSpec, entries: int = 1) -> Selection:
+    """Reorder Qwen3.5's value heads, in a tensor that has this many entries for each.
 
-    In Hugging Face they belong to the key heads 0, 0, 1, 1, ..., and in GGUF to 0, 1, ..., 0, 1,
-    ...
+    In Hugging Face they belong to the key heads 0, 0, 1, 1, and in GGUF to 0, 1, 0, 1.
     """
-    return _tiled(_delta_rule(layer), 1)
+    spec = _delta_rule(layer)
+    return _transposed(1, spec.key_heads, spec.value_heads // spec.key_heads, entries)
 
 
 def tiled_values(layer: LayerSpec) -> Selection:
-    """The same order as `tiled_heads`, in a tensor that has `head_dim` entries for each head."""
-    spec = _delta_rule(layer)
-    return _tiled(spec, spec.head_dim)
+    return tiled_heads(layer, _delta_rule(layer).head_dim)
 
 
 def tiled_channels(layer: LayerSpec) -> Selection:
@@ -119,11 +107,6 @@ def tiled_channels(layer: LayerSpec) -> Selection:
     values, channels = tiled_values(layer), _delta_rule(layer).channels
     start = channels - values.total
     return Selection(np.concatenate([np.arange(start), start + values.index]), channels)
-
-
-def _tiled(spec: DeltaRule, dim: int) -> Selection:
-    rows = np.arange(spec.value_heads * dim)
-    return Selection(rows.reshape(spec.key_heads, -1, dim).swapaxes(0, 1).ravel(), len(rows))
 
 
 def _delta_rule(layer: LayerSpec) -> DeltaRule:

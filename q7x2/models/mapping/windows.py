@@ -10,10 +10,9 @@ from typing import Any
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import REQUIRED, Settings
 from q7x2.models.mapping import common
-from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import ModelSpec
 
-SLIDING = "sliding_attention"
+SLIDING, _GLOBAL = "sliding_attention", "full_attention"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 OWN_WINDOW = f"q7x2.{WINDOW}"  # one size for all layers, or a list; 0 means no window
 _KEY_HEADS = "attention.head_count_kv"
@@ -21,22 +20,19 @@ _KEY_HEADS = "attention.head_count_kv"
 HYBRID_KEYS = tuple(key for key in common.KEYS if key.gguf != _KEY_HEADS)
 
 
-def layers_of_type(config: Settings, kind: str, usual: Sequence[bool]) -> list[bool]:
-    """For each layer, whether `layer_types` says that it is `kind`. Without that key, `usual`."""
+def layers_of_type(
+    config: Settings, usual: Sequence[bool], *names: str, others: Collection[str] = (_GLOBAL,)
+) -> list[bool]:
+    """For each layer, whether `layer_types` gives it one of `names`, and not one of the `others`.
+
+    Without that key, it is `usual`.
+    """
     if "layer_types" not in config:
         return list(usual)
-    return _are_named(config, len(usual), [kind], ["full_attention"])
-
-
-def _are_named(
-    config: Settings, count: int, names: Collection[str], other_names: Collection[str]
-) -> list[bool]:
-    """Whether each layer's type is among `names`. If it is not, it must be among `other_names`."""
-    kinds = [config.at(number).text("layer_types") for number in range(count)]
-    if others := set(kinds) - {*names, *other_names}:
-        other = min(others)
-        raise UnsupportedError(f"{config.origin} has {other!r:.60} layers, unlike its family.")
-    return [found in names for found in kinds]
+    kinds = [config.at(number).text("layer_types") for number in range(len(usual))]
+    if unknown := sorted(set(kinds) - {*names, *others}):
+        raise UnsupportedError(f"{config.origin} has {unknown[0]!r:.60} layers, unlike its family.")
+    return [kind in names for kind in kinds]
 
 
 def all_but_each(period: int, count: int) -> list[bool]:
@@ -66,7 +62,7 @@ def own_keys(config: Settings, is_local: Sequence[bool] = (True,)) -> dict[str, 
 def periodic_keys(config: Settings, count: int, usual: int) -> dict[str, Any]:
     """The keys for architectures in which llama.cpp makes every `usual`-th layer global."""
     default = all_but_each(config.count("sliding_window_pattern", usual), count)
-    is_local = layers_of_type(config, SLIDING, default)
+    is_local = layers_of_type(config, default, SLIDING)
     window = config.count("sliding_window", REQUIRED if any(is_local) else None)
     if is_local == all_but_each(usual, count):
         return {WINDOW: window}
@@ -77,7 +73,7 @@ def periodic_keys(config: Settings, count: int, usual: int) -> dict[str, Any]:
 
 def config(spec: ModelSpec) -> dict[str, Any]:
     """The window and the kind of each layer, for config.json."""
-    layer_types = [mixer_for(layer.mixer).layer_type for layer in spec.layers]
+    layer_types = [layer.mixer.layer_type for layer in spec.layers]
     return {"sliding_window": widest(spec), "layer_types": layer_types}
 
 
@@ -99,22 +95,6 @@ def periodic(gguf: Settings, usual: int) -> int | None:
         is_local = (gguf.layer + 1) % gguf.count(PATTERN, usual) != 0
     window = gguf.count(WINDOW, 0, least=0)
     return own(gguf, window if is_local else 0)
-
-
-def recurrent_layers(
-    config: Settings,
-    recurrent_names: Collection[str],
-    attention_names: Collection[str],
-    attending: Collection[int] | None,
-) -> list[bool]:
-    """For each layer, whether `layer_types` calls it by one of `recurrent_names`.
-
-    Without that key, the layers numbered in `attending` have attention; if that is None, all do.
-    """
-    numbers = range(common.layer_count(config))
-    if "layer_types" not in config:
-        return [attending is not None and number not in attending for number in numbers]
-    return _are_named(config, len(numbers), recurrent_names, attention_names)
 
 
 def recurrent_keys(config: Settings, is_recurrent: list[bool]) -> dict[str, Any]:

@@ -1,19 +1,20 @@
-"""Mixers: the part of a layer through which tokens see one another.
-
-A mixer's module has a spec, which is a frozen dataclass of settings, and a `Mixer` that does
-everything else. To add one, write its module and list it below. `chunks` and `convolution` hold
-what the recurrent mixers share. Importing this needs no JAX.
-"""
+"""Mixers: the part of a layer through which tokens see one another. Each computes one spec."""
 
 from q7x2.errors import ArgumentError
-from q7x2.models.mixers.attention import Attention, AttentionMixer
+from q7x2.models.mixers.attention import AttentionMixer, LatentAttentionMixer
 from q7x2.models.mixers.base import Mixer
-from q7x2.models.mixers.delta_rule import DeltaRule, DeltaRuleMixer
-from q7x2.models.mixers.latent import LatentAttention, LatentAttentionMixer
-from q7x2.models.mixers.mamba2 import Mamba2, Mamba2Mixer
-from q7x2.models.mixers.short_convolution import ShortConvolution, ShortConvolutionMixer
+from q7x2.models.mixers.delta_rule import DeltaRuleMixer
+from q7x2.models.mixers.mamba2 import Mamba2Mixer
+from q7x2.models.mixers.recurrent import ShortConvolutionMixer
+from q7x2.models.spec import (
+    Attention,
+    DeltaRule,
+    LatentAttention,
+    Mamba2,
+    MixerSpec,
+    ShortConvolution,
+)
 
-MixerSpec = Attention | DeltaRule | LatentAttention | Mamba2 | ShortConvolution
 MIXERS: dict[type, type[Mixer]] = {
     Attention: AttentionMixer,
     DeltaRule: DeltaRuleMixer,
@@ -24,7 +25,6 @@ MIXERS: dict[type, type[Mixer]] = {
 
 
 def mixer_for(spec: MixerSpec) -> Mixer:
-    """The mixer that a spec describes."""
     for spec_type, mixer_type in MIXERS.items():
         if isinstance(spec, spec_type):
             return mixer_type(spec)

@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from q7x2.models.mixers.flash_keys import LOWEST, Partial, Pools, Sight
+from q7x2.models.mixers.attention_xla import LOWEST, Partial
+from q7x2.models.mixers.flash_keys import KeyMask, Pools
 from q7x2.quants.kernels.gpu import MULTIPROCESSORS, SWIZZLED
 
 SIZE = 64  # the queries and the keys in a tile; heads are a multiple of this wide
@@ -23,21 +24,21 @@ MOST_SPLITS = 8
 ROWS = plgpu.Layout.WGMMA.reduce(1)
 
 
-def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list[Partial]:
+def attend(mask: KeyMask, q: Array, pools: Pools, group_ends: Array | None) -> list[Partial]:
     """Queries `[B, H, rows, D]` over the pools, in parts that are yet to be merged."""
     (batch, heads, rows, depth), dim = q.shape, pools.values.shape[-1]
     tiles, width = pl.cdiv(rows, SIZE), math.gcd(dim, 128)
     blocks = batch * heads * tiles * dim // width
-    splits = max(1, min(MULTIPROCESSORS // blocks, sight.most_used // (2 * SIZE), MOST_SPLITS))
+    splits = max(1, min(MULTIPROCESSORS // blocks, mask.most_used // (2 * SIZE), MOST_SPLITS))
     stages = 2 if depth <= 256 else 1
     q = jnp.pad(q, ((0, 0), (0, 0), (0, -rows % 8), (0, 0)))
-    extra = [] if horizons is None else [jnp.pad(horizons, ((0, 0), (0, -rows % SIZE)))]
+    extra = [] if group_ends is None else [jnp.pad(group_ends, ((0, 0), (0, -rows % SIZE)))]
     # Only the last axis may be longer than 65,535.
     grid = {"head": heads, "split": splits, "part": dim // width, "tile": tiles, "batch": batch}
     statistic = jax.ShapeDtypeStruct((splits, batch, heads, tiles * SIZE), jnp.float32)
     mixed = jax.ShapeDtypeStruct((splits, *q.shape[:3], dim), jnp.float32)
     kernel = plgpu.kernel(
-        partial(_body, sight, splits),
+        partial(_body, mask, splits),
         out_type=[Partial._make((statistic, statistic, mixed))],
         scratch_types=[
             plgpu.SMEM((SIZE, depth), q.dtype, transforms=SWIZZLED),
@@ -64,14 +65,14 @@ def attend(sight: Sight, q: Array, pools: Pools, horizons: Array | None) -> list
 
 
 def _body(
-    sight: Sight,
+    mask: KeyMask,
     splits: int,
     q: Any,
     pools: Any,
-    horizons: list[Any],
+    group_ends: list[Any],
     result: Any,
     own_q: Any,
-    own_horizons: list[Any],
+    own_ends: list[Any],
     keys: Any,
     values: Any,
     own_result: Any,
@@ -81,9 +82,9 @@ def _body(
     batch, head, split, part, tile = map(lax.axis_index, ("batch", "head", "split", "part", "tile"))
     (stages, _, width), layer, length = values.shape, pools.layer[0], pools.lengths[batch]
     rows, columns = pl.ds(tile * SIZE, SIZE), pl.ds(part * width, width)
-    first, stop = sight.tiles(length, tile * SIZE, SIZE, SIZE, bool(horizons))
+    first, stop = mask.tiles(length, tile * SIZE, SIZE, SIZE, bool(group_ends))
     share = lax.div(jnp.maximum(stop - first, 0) + splits - 1, splits)
-    origin = (pools.first_row[0] + batch) * (sight.stride // SIZE)
+    origin = (pools.first_row[0] + batch) * (mask.stride // SIZE)
     first += split * share
     count = jnp.minimum(share, stop - first)
 
@@ -109,7 +110,7 @@ def _body(
             for axis in range(2)
         )
         plgpu.barrier_wait(arrived.at[slot])
-        scores = sight.scores(
+        scores = mask.scores(
             product(own_q, keys.at[slot], zeros(SIZE)),
             tile * SIZE + row,
             (first + turn) * SIZE + place,
@@ -124,12 +125,12 @@ def _body(
         return Partial(peak, total, mixed)
 
     plgpu.copy_gmem_to_smem(q.at[batch, head, rows], own_q, q_arrived)
-    for each, own in zip(horizons, own_horizons, strict=True):
+    for each, own in zip(group_ends, own_ends, strict=True):
         plgpu.copy_gmem_to_smem(each.at[batch, rows], own, q_arrived)
     for turn in range(stages):
         pl.when(turn < count)(partial(fetch, turn, turn))
     plgpu.barrier_wait(q_arrived)
-    seen = [plgpu.layout_cast(own[...], ROWS) for own in own_horizons]
+    seen = [plgpu.layout_cast(own[...], ROWS) for own in own_ends]
     peak, total = (plgpu.layout_cast(jnp.full(SIZE, at, jnp.float32), ROWS) for at in (LOWEST, 0))
     state = lax.fori_loop(0, jnp.maximum(count, 0), add, Partial(peak, total, zeros(width)))
 

@@ -1,4 +1,4 @@
-"""What the kernels of both platforms attend to, and which of it each query sees."""
+"""What the flash kernels of both platforms attend to, and which of it each query sees."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,18 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2.models.mixers.attention_xla import capped
 from q7x2.models.spec import Attention
 
 TILE = 128  # places
-LOWEST = float(jnp.finfo(jnp.float32).min)  # finite, so that a row with no key gives no NaN
-
-
-class Partial(NamedTuple):
-    """Attention over some keys, before dividing: `[B, H, rows]` twice, and `[B, H, rows, D]`."""
-
-    peak: Array
-    total: Array
-    values: Array
 
 
 class Pools(NamedTuple):
@@ -31,53 +23,42 @@ class Pools(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sight:
-    """Which places a query sees. Row `r` of the queries is new token `r // group`.
-
-    Attributes:
-        stride: The places between one sequence and the next, a multiple of `TILE`.
-        most_used: A bound on a sequence's places in use.
-        capacity: For a cache, the places that a sequence reuses as a ring. It is 0 for the new
-            tokens' own keys.
-    """
+class KeyMask:
+    """Which places a query sees. Row `r` of the queries is new token `r // group`."""
 
     spec: Attention
-    stride: int
-    most_used: int
-    capacity: int = 0
+    stride: int  # the places between one sequence and the next, a multiple of `TILE`
+    most_used: int  # a bound on a sequence's places in use
+    capacity: int = 0  # the places that a cached sequence reuses as a ring; 0 for the new keys
 
     @property
     def group(self) -> int:
         return self.spec.heads // self.spec.kv_heads
 
     def tiles(
-        self, length: Array, first_row: Array, rows: int, size: int, has_horizons: bool
+        self, length: Array, first_row: Array, rows: int, size: int, has_groups: bool
     ) -> tuple[Array, Array]:
         """The range of tiles of `size` places that these rows may see."""
         start, stop = jnp.int32(0), jnp.minimum(length, self.most_used)
         if not self.capacity and self.spec.window:
             start = jnp.maximum(lax.div(first_row, self.group) - self.spec.window + 1, 0)
-        if not self.capacity and self.spec.causal and not has_horizons:
+        if not self.capacity and self.spec.causal and not has_groups:
             stop = jnp.minimum(stop, lax.div(first_row + rows - 1, self.group) + 1)
         return lax.div(start, size), lax.div(stop + size - 1, size)
 
     def scores(
-        self, products: Array, rows: Array, places: Array, length: Array, horizons: Array | None
+        self, products: Array, rows: Array, places: Array, length: Array, group_ends: Array | None
     ) -> Array:
-        """Capped and masked. `horizons` has the last new token that each row sees."""
+        """Capped and masked. `group_ends` has the last new token that each row sees."""
         spec, tokens = self.spec, lax.div(rows, self.group)
         is_visible, positions = places < jnp.minimum(length, self.most_used), places
         if self.capacity:  # cached tokens have negative positions
             following = lax.rem(length, self.capacity)
             positions = places - following - jnp.where(places < following, 0, self.capacity)
         elif spec.causal:
-            is_visible &= places <= (tokens if horizons is None else horizons)
+            is_visible &= places <= (tokens if group_ends is None else group_ends)
         elif spec.window:
             is_visible &= places - tokens < spec.window
         if spec.window:
             is_visible &= tokens - positions < spec.window
         return jnp.where(is_visible, capped(spec, products), -jnp.inf)
-
-
-def capped(spec: Attention, scores: Array) -> Array:
-    return scores if spec.softcap is None else spec.softcap * jnp.tanh(scores / spec.softcap)

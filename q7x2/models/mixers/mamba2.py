@@ -6,97 +6,19 @@ at the head's rate `a < 0`, writes its value `x` under its key `b`, and reads wi
     S = exp(a dt) S + outer(dt x, b);   output = S c + d x
 """
 
-from __future__ import annotations
+import jax
+import jax.numpy as jnp
+from jax import Array
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from q7x2.deferred import jax, jnp
-from q7x2.io.display import counted, phrases
-from q7x2.models.mixers.base import MixerInputs, RecurrentMixer
-from q7x2.models.mixers.chunks import exact_einsum, scan_chunks
-from q7x2.models.mixers.convolution import convolve
-from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs, projection
-from q7x2.models.weights.wiring import Link, Wiring
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from q7x2.models.layers.scope import Scope
-    from q7x2.models.pages import Store
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mamba2:
-    """A Mamba-2 state-space layer after a short causal convolution, as a layer's `mixer`.
-
-    It keeps a state of fixed size for each sequence, however many tokens that has.
-
-    Attributes:
-        heads: The number of heads.
-        head_dim: The width of each head's values.
-        state_size: The width of the keys and queries, which Mamba calls B and C.
-        groups: The number of keys and of queries. It divides `heads`, and neighbours share one.
-            The output of each such group of heads has an RMS norm of its own.
-        conv_kernel: How many tokens the convolution sees.
-
-    Example:
-        ```python
-        q7x2.Mamba2(heads=48, head_dim=64, state_size=128)
-        ```
-    """
-
-    heads: int
-    head_dim: int
-    state_size: int
-    groups: int = 1
-    conv_kernel: int = 4
-
-    @property
-    def inner_width(self) -> int:
-        """The width of all heads' values together."""
-        return self.heads * self.head_dim
-
-    @property
-    def channels(self) -> int:
-        """The width of the values, keys and queries together, which the convolution runs over."""
-        return self.inner_width + 2 * self.groups * self.state_size
+from q7x2.models.layers.scope import Scope
+from q7x2.models.mixers.base import MixerInputs
+from q7x2.models.mixers.recurrent import RecurrentMixer, convolve, exact_einsum, scan_chunks
+from q7x2.models.pages import Store
+from q7x2.models.spec import Mamba2
 
 
 class Mamba2Mixer(RecurrentMixer):
     spec: Mamba2
-    layer_type = "mamba"
-
-    def describe(self) -> str:
-        spec = self.spec
-        return phrases(
-            f"Mamba-2 state space, {counted(spec.heads, 'head')} of {spec.head_dim}",
-            f"state size {spec.state_size}",
-            spec.groups > 1 and f"{spec.groups} groups",
-            f"convolution over {spec.conv_kernel} tokens",
-        )
-
-    def tensors(self, width: int) -> TensorSpecs:
-        spec, inner = self.spec, self.spec.inner_width
-        # The rows of `ssm_in` are the output's gate, the convolution's input and the time steps.
-        tensors = projection("ssm_in", inner + spec.channels + spec.heads, width)
-        tensors["ssm_conv1d.weight"] = TensorSpec((spec.channels, spec.conv_kernel))
-        tensors["ssm_conv1d.bias"] = TensorSpec((spec.channels,))
-        tensors["ssm_dt.bias"] = TensorSpec((spec.heads,))
-        tensors["ssm_a"] = tensors["ssm_d"] = TensorSpec((spec.heads, 1))
-        tensors["ssm_norm.weight"] = TensorSpec((spec.groups, inner // spec.groups))
-        return tensors | projection("ssm_out", width, inner)
-
-    def wiring(self) -> Wiring:
-        normed = Link("ssm_norm", ("ssm_out",), (1, 1, self.spec.inner_width))
-        return Wiring(("ssm_in",), ("ssm_out",), (normed,))
-
-    def state_shapes(self) -> dict[str, tuple[int, ...]]:
-        spec = self.spec
-        return {
-            "conv": (spec.conv_kernel - 1, spec.channels),  # the convolution's latest inputs
-            "state": (spec.heads, spec.head_dim, spec.state_size),
-        }
 
     def mix(self, scope: Scope, x: Array, inputs: MixerInputs) -> tuple[Array, Store]:
         spec, past = self.spec, inputs.past or self.zero_state(len(x))

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree import static
 from jax.typing import DTypeLike
 
 from q7x2.errors import ArgumentError
@@ -52,10 +53,9 @@ from q7x2.models.vision.spec import (
     tensors_in_layer,
     tensors_outside_layers,
 )
-from q7x2.models.weights.banks import Stack, static, tree_bytes
-from q7x2.models.weights.precision import Prepare, preparation, unchanged
+from q7x2.models.weights.assembly import Prepare, build_stack, preparation, unchanged
+from q7x2.models.weights.banks import Stack, tree_bytes
 from q7x2.models.weights.sharding import checked_mesh
-from q7x2.models.weights.stacking import build_stack
 
 
 @jax.tree_util.register_dataclass

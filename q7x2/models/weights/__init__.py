@@ -1,1 +1,1 @@
-"""How a model holds its weights: stacked by layer, and spread over devices."""
+"""How a model holds its weights: stacked by layer, and sharded over devices."""

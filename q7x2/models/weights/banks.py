@@ -5,7 +5,7 @@ A `Stack` has all the tensors of such layers. A `Bank` has one of their projecti
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree import static
 
 from q7x2.exporting import exportable
 from q7x2.io.names import in_layer
@@ -27,11 +28,6 @@ from q7x2.quants.products.matrix import Index, Matrix
 
 StackedProduct = Callable[[Array, Matrix, Array], Array]  # with matrices `[E, N, K]`, and choices
 ADAPTER_FACTORS = (".lora_a", ".lora_b")  # end the names of an adapter's arrays in a stack
-
-
-def static() -> Any:
-    """A field of a registered dataclass that is part of the pytree's structure, not a leaf."""
-    return field(metadata={"static": True})
 
 
 def tree_bytes(tree: Any) -> int:
@@ -52,21 +48,15 @@ class TensorSummary(NamedTuple):
 class Bank:
     """One projection's matrices for every layer of a stack.
 
-    Layers may store it in different formats. `multiply` chooses among them as it runs, so a CPU
-    compiles one product for each format. On an accelerator, `Stack.narrowed` removes the choice.
-
-    Attributes:
-        variants: For each format, the layers' matrices `[layers, N, K]`, or `[layers, E, N, K]`.
-        parts: The names and row counts of the matrices that are joined along `N`, because they
-            multiply the same input. Rows of padding may follow them.
-        places: For each layer, which variant holds it and at what index.
-        split: How the matrices are spread over a mesh, if they are.
+    Layers may store it in different formats. `multiply` switches among them at run time, so a CPU
+    compiles one product for each format. On an accelerator, `Stack.narrowed` removes the switch.
     """
 
-    variants: tuple[QuantizedArray, ...]
+    variants: tuple[QuantizedArray, ...]  # one for each format: [layers, N, K] or [layers, E, N, K]
+    # The names and row counts of the projections that are fused along `N`. Padding may follow them.
     parts: tuple[tuple[str, int], ...] = static()
-    places: tuple[tuple[int, int], ...] = static()
-    split: Split | None = static()
+    places: tuple[tuple[int, int], ...] = static()  # each layer's variant, and its index there
+    split: Split | None = static()  # how the matrices are sharded, if they are
 
     def multiply(
         self,
@@ -77,7 +67,20 @@ class Bank:
         stacked: StackedProduct = expert_product,
     ) -> Array:
         """Multiply `x` by one layer's matrix or, through `stacked`, by its `chosen` matrices."""
-        multiply = partial(self._multiply, stacked)
+        which, indices = zip(*self.places, strict=True)
+        is_direct = indices == tuple(range(len(indices)))
+
+        def multiply(variants: tuple, layer_index: Index, x: Array, chosen: Array | None) -> Array:
+            def branch(weight: QuantizedArray, index: Index) -> Array:
+                matrix = Matrix.of(weight, index)
+                return product(x, matrix) if chosen is None else stacked(x, matrix, chosen)
+
+            index = layer_index if is_direct else jnp.array(indices)[layer_index]
+            if len(variants) == 1:
+                return branch(variants[0], index)
+            branches = [partial(branch, weight) for weight in variants]
+            return lax.switch(jnp.array(which)[layer_index], branches, index)
+
         if self.split is None:
             return multiply(self.variants, layer_index, x, chosen)
         return self.split.multiply(multiply, self.variants, layer_index, x, chosen)
@@ -88,28 +91,8 @@ class Bank:
         rows = look_up(table, ids, (0,)) if self.split is None else self.split.look_up(table, ids)
         return jnp.where(((ids >= 0) & (ids < count))[..., None], rows, jnp.nan)
 
-    def _multiply(
-        self,
-        stacked: StackedProduct,
-        variants: tuple[QuantizedArray, ...],
-        layer_index: Index,
-        x: Array,
-        chosen: Array | None,
-    ) -> Array:
-        def branch(weight: QuantizedArray, index: Index) -> Array:
-            matrix = Matrix.of(weight, index)
-            return product(x, matrix) if chosen is None else stacked(x, matrix, chosen)
-
-        which, indices = zip(*self.places, strict=True)
-        is_direct = indices == tuple(range(len(indices)))
-        index = layer_index if is_direct else jnp.array(indices)[layer_index]
-        if len(variants) == 1:
-            return branch(variants[0], index)
-        branches = [partial(branch, weight) for weight in variants]
-        return lax.switch(jnp.array(which)[layer_index], branches, index)
-
     def spans(self) -> Iterator[tuple[str, slice]]:
-        """Each part's name, and its rows in the joined matrix."""
+        """Each part's name, and its rows in the fused matrix."""
         start = 0
         for name, rows in self.parts:
             yield name, slice(start, start + rows)
@@ -122,16 +105,12 @@ class Bank:
 class Stack:
     """The tensors of several layers, each with a leading axis over those layers.
 
-    Attributes:
-        banks: The matrices, packed.
-        arrays: All other tensors, in float32.
-        layers: The layers' numbers in the model. Tensors outside the layers form a stack that has
-            no numbers, and a leading axis of one.
+    The tensors outside the layers form a stack with no `layers`, and a leading axis of one.
     """
 
-    banks: tuple[Bank, ...]
-    arrays: dict[str, Array]
-    layers: tuple[int, ...] = static()
+    banks: tuple[Bank, ...]  # the matrices, packed
+    arrays: dict[str, Array]  # all other tensors, in float32
+    layers: tuple[int, ...] = static()  # their numbers in the model
 
     @property
     def prefixes(self) -> tuple[str, ...]:
@@ -175,9 +154,7 @@ class Stack:
         rows = np.arange(sum(count for _, count in bank.parts))[dict(bank.spans())[part]]
         matrix = _matrix(bank.variants[variant], index, rows, bank.split)
         if is_adapted:
-            a, b = (
-                _of_layer(self.arrays[part + suffix], layer_index) for suffix in ADAPTER_FACTORS
-            )
+            a, b = (_of_layer(self.arrays[part + end], layer_index) for end in ADAPTER_FACTORS)
             return dequantize(matrix) + jnp.matmul(b.mT, a, precision="highest")
         return dequantize(matrix) if holds_floats(matrix) else matrix
 

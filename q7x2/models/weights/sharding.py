@@ -1,4 +1,4 @@
-"""Spreading packed weights over a mesh of devices, and multiplying by them there.
+"""Sharding packed weights over a mesh of devices, and multiplying by them there.
 
 The mesh's axis `data` splits tokens, and its axis `expert` splits experts. Every other axis splits
 a matrix's rows, and so does `expert` for a matrix without experts. Blocks run along rows, so no
@@ -35,11 +35,17 @@ class Share(NamedTuple):
 
 def checked_mesh(mesh: Any) -> Mesh | None:
     """The same mesh with `Auto` axes, so that no code but the products has to state shardings."""
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise ArgumentError(f"mesh must come from jax.make_mesh, not be a {type(mesh).__name__}.")
     if mesh is None:
         return None
+    if not isinstance(mesh, Mesh):
+        raise ArgumentError(f"mesh must come from jax.make_mesh, not be a {type(mesh).__name__}.")
     return Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * mesh.devices.ndim)
+
+
+def platform_of(mesh: Mesh | None) -> str:
+    """Where weights are loaded to, by the name that `lax.platform_dependent` has for it."""
+    device = jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
 
 
 def data_size(mesh: Mesh | None) -> int:
@@ -66,7 +72,7 @@ def per_device(function: Callable[..., Any], mesh: Mesh, inputs: Any, output: An
 
 
 def placed(array: np.ndarray, mesh: Mesh | None) -> Array:
-    """The array, copied to every device of the mesh, or to the default device."""
+    """The array, replicated over the mesh, or on the default device."""
     if mesh is None:
         return jax.device_put(array)
     return jax.make_array_from_callback(array.shape, NamedSharding(mesh, P()), array.__getitem__)
@@ -90,10 +96,9 @@ class Split:
         """What each of this process's devices holds."""
         shape = self.experts or 1, rows + -rows % self._size(self._row_axes)
         sharding = NamedSharding(self.mesh, P(self._expert_axes, self._row_axes))
+        experts, padded = map(range, shape)
         return {
-            device: Share(
-                range(self.experts)[at[0]] if self.experts else None, range(shape[1])[at[1]]
-            )
+            device: Share(experts[at[0]] if self.experts else None, padded[at[1]])
             for device, at in sharding.addressable_devices_indices_map(shape).items()
             if at is not None
         }
@@ -104,17 +109,15 @@ class Split:
         def whole(spec: P, *leaves: np.ndarray) -> Array:
             shape = [n * self._size(axes) for n, axes in zip(leaves[0].shape, spec, strict=True)]
             shards = jax.device_put(list(leaves), list(parts), may_alias=True)
-            return jax.make_array_from_single_device_arrays(
-                tuple(shape), NamedSharding(self.mesh, spec), shards
-            )
+            sharding = NamedSharding(self.mesh, spec)
+            return jax.make_array_from_single_device_arrays(tuple(shape), sharding, shards)
 
         return jax.tree.map(whole, self._specs(next(iter(parts.values()))), *parts.values())
 
     def spread(self, weight: QuantizedArray) -> QuantizedArray:
         """A traced stack of whole matrices, padded and sharded as `assembled` gives it."""
-        padding = [(0, 0)] * (weight.ndim - 1) + [
-            (0, -weight.shape[-2] % self._size(self._row_axes))
-        ]
+        missing = -weight.shape[-2] % self._size(self._row_axes)
+        padding = [(0, 0)] * (weight.ndim - 1) + [(0, missing)]
         planes = {key: jnp.pad(plane, padding) for key, plane in weight._planes.items()}
         padded = replace(weight, _planes=planes)
         shardings = jax.tree.map(partial(NamedSharding, self.mesh), self._specs(padded))
@@ -171,9 +174,8 @@ class Split:
         return tuple(a for a in self.mesh.axis_names if a not in (DATA, *self._expert_axes))
 
     def _size(self, axes: tuple[str, ...] | str | None) -> int:
-        return math.prod(
-            self.mesh.shape[a] for a in ((axes,) if isinstance(axes, str) else axes or ())
-        )
+        names = (axes,) if isinstance(axes, str) else axes or ()
+        return math.prod(self.mesh.shape[name] for name in names)
 
     def _specs(self, weight: QuantizedArray | Array | np.ndarray) -> Any:
         """A partition spec for each leaf: packed planes are split, and a column order is not."""

@@ -6,7 +6,7 @@ import numpy as np
 import q7x2
 from q7x2.models.expected import expected_in_layer
 from q7x2.models.mixers import mamba2
-from q7x2.models.mixers.chunks import CHUNK, scan_chunks
+from q7x2.models.mixers.recurrent import CHUNK, scan_chunks
 from tests.support.hlo import count_work
 from tests.support.numeric import relative_error
 
@@ -45,5 +45,5 @@ def test_a_prefill_keeps_no_state_for_each_token_and_no_score_for_each_pair():
     assert scratch / 4 / tokens < 4096
 
 
-def test_a_decode_step_makes_no_decisions():
+def test_a_decode_step_has_no_data_dependent_control_flow():
     assert count_work(compiled(1).as_text())[1] == 0

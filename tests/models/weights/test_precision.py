@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.models.model import fast_view
 from tests.support.numeric import random_tokens, relative_error
 
 
@@ -21,14 +20,11 @@ def test_the_fast_path_stays_close_to_the_exact_one(folder, request):
     np.testing.assert_array_equal(fast.tensor(name).to_bytes(), exact.tensor(name).to_bytes())
 
 
-def test_exact_is_the_default_and_sampling_shares_its_weights(tiny_llama):
+def test_exact_is_the_default_and_fast_keeps_a_16_bit_cache(tiny_llama):
     model = q7x2.load(tiny_llama)
     assert (model.precision, q7x2.init_cache(model).dtype) == ("exact", "float32")
-    view = fast_view(model)
-    assert (view.precision, q7x2.init_cache(view).dtype) == ("fast", "bfloat16")
-    assert (
-        view._outer.banks[0].variants[0]._any_plane is model._outer.banks[0].variants[0]._any_plane
-    )
+    fast = q7x2.load(tiny_llama, precision="fast")
+    assert (fast.precision, q7x2.init_cache(fast).dtype) == ("fast", "bfloat16")
 
 
 @pytest.mark.parametrize("precision", ["quick", None, 8])

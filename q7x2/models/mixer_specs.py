@@ -1,0 +1,554 @@
+"""The specs of the mixers and of their rotary positions. Importing this needs no JAX.
+
+A spec knows its tensors and the size of its cache. Its computation is in `mixers/`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+
+from q7x2.errors import ArgumentError
+from q7x2.io.display import counted, phrases
+from q7x2.models.weights.tensor_spec import (
+    Link,
+    TensorSpec,
+    TensorSpecs,
+    Wiring,
+    norm,
+    projection,
+    projections,
+)
+from q7x2.quants.formats.table import BLOCKS, byte_count
+
+_FLOAT_FORMATS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+
+Pool = tuple[str, str, tuple[int, int]]  # a name, a format, and one token's [kv_heads, head_dim]
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """YaRN scaling: a `Rope`'s `factor` divides its slow frequencies and spares its fast ones.
+
+    Attributes:
+        original_context: The context length that the model was first trained on.
+        beta_fast: A pair of values that turns more often than this in that context is not scaled.
+        beta_slow: One that turns less often than this is fully scaled. Those between are blended.
+        round_range: Round the ends of the blended range outward, to whole pairs.
+
+    Example:
+        ```python
+        q7x2.Rope(128, factor=4.0, yarn=q7x2.Yarn(original_context=32768))
+        ```
+    """
+
+    original_context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    round_range: bool = True
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position embeddings, which rotate pairs of values in each head.
+
+    Attributes:
+        dims: How many of a head's values are rotated, counting from the first.
+        base: Pair `i` turns by `base ** (-2 * i / dims)` radians for each position.
+        adjacent: Pair each value with its neighbour; otherwise the first half with the second.
+        factor: Divides the frequencies.
+        magnitude: Multiplies cosines and sines.
+        yarn: Apply `factor` only to the slow frequencies.
+        divisors: The name of a tensor `[dims / 2]` that divides each frequency, if there is one.
+        long_divisors: The name of the tensor used instead for long sequences.
+        long_after: A sequence is long if it has, or its cache reserves, more tokens than this.
+        axes: For positions with several axes, such as an image's rows and columns: the axis that
+            each pair follows. Text has the same position on all axes.
+        restarts: The pairs of each axis, which lie together, run through the frequencies anew.
+        parts: The rotated values are cut into this many parts, and halves are paired within each.
+
+    Example:
+        ```python
+        q7x2.Rope(dims=64, base=500_000.0, adjacent=True)
+        ```
+    """
+
+    dims: int
+    base: float = 10000.0
+    adjacent: bool = False
+    factor: float = 1.0
+    magnitude: float = 1.0
+    yarn: Yarn | None = None
+    divisors: str | None = None
+    long_divisors: str | None = None
+    long_after: int = 0
+    axes: tuple[int, ...] = ()
+    restarts: bool = False
+    parts: int = 1
+
+    def _describe(self, head_dim: int) -> str:
+        details = phrases(
+            f"base {self.base:,.7g}",
+            self.dims < head_dim and f"on {self.dims} of {head_dim}",
+            self.factor != 1 and f"{'YaRN' if self.yarn else 'linear'} x{self.factor:g}",
+            "LongRoPE" if self.long_divisors else self.divisors and "scaled by frequency",
+            len(set(self.axes)) > 1 and f"over {len(set(self.axes))} axes",
+        )
+        return f"RoPE ({details})"
+
+
+@dataclass(frozen=True)
+class Sharpening:
+    """Attention temperature, as in Llama 4, which keeps attention sharp over a long context.
+
+    It multiplies the query at position `p` by `1 + strength * log(1 + p // period)`.
+
+    Attributes:
+        strength: How fast the multiplier grows.
+        period: It rises in steps, each time that this many tokens have passed.
+
+    Example:
+        ```python
+        q7x2.Attention(heads=8, kv_heads=2, head_dim=64, sharpening=q7x2.Sharpening(0.1, 16384))
+        ```
+    """
+
+    strength: float
+    period: int
+
+    def describe(self) -> str:
+        return f"queries scaled up every {self.period:,} positions"
+
+
+class MixerSpec(ABC):
+    """The base of the mixers' specs, which are frozen dataclasses."""
+
+    rope: Rope | None = None  # layers with equal ones share their tables
+    lends: int | None = None  # this layer's number, if later layers share its KV cache
+    borrows: int | None = None  # the layer whose KV cache it shares, having none of its own
+
+    @property
+    @abstractmethod
+    def layer_type(self) -> str:
+        """Its name in the `layer_types` of a config.json."""
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        """The query heads and KV heads that a model's report gives, if any."""
+        return 0, 0
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line of words for a model's report."""
+
+    @abstractmethod
+    def tensors(self, width: int) -> TensorSpecs:
+        """Its tensors in a layer of this width, by GGUF name without the layer's prefix."""
+
+    def spare_tensors(self, width: int) -> list[str]:
+        """Tensors that checkpoints hold for this layer although it does not use them."""
+        return []
+
+    def wiring(self) -> Wiring | None:
+        """How its tensors feed one another. With None, rebalancing leaves them as they are."""
+        return None
+
+    @abstractmethod
+    def cache_bytes(self, tokens: int, storage: str) -> int:
+        """What one layer keeps for a sequence of `tokens`, in a cache of dtype `storage`.
+
+        Raises ArgumentError if it cannot use that storage.
+        """
+
+
+class RecurrentSpec(MixerSpec):
+    """A mixer whose cache is a float32 state of fixed size for each sequence."""
+
+    @abstractmethod
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The arrays that one layer keeps for one row. `conv` is a convolution's latest inputs."""
+
+    def cache_bytes(self, tokens: int, storage: str) -> int:
+        return 4 * sum(map(math.prod, self.state_shapes().values()))
+
+
+@dataclass(frozen=True)
+class Attention(MixerSpec):
+    """Softmax attention with grouped queries, as the `mixer` of a `LayerSpec`.
+
+    Attributes:
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads. It divides `heads`.
+        head_dim: The width of each head.
+        rope: Rotary positions for queries and keys, if any.
+        scale: Multiplies the scores; `head_dim ** -0.5` if None.
+        window: How many positions a query sees, its own included; all earlier ones if None.
+        softcap: Scores become `softcap * tanh(scores / softcap)`.
+        qk_norm: Each head's queries and keys get an RMS norm with a weight, before the rotation.
+        value_norm: Each head's values get an RMS norm without a weight.
+        sinks: Each head has a learned score that takes part in the softmax and adds no value.
+        gated: `attn_q` gives each head a query and then a sigmoid gate for its output.
+        fused: One `attn_qkv` tensor holds the three projections.
+        value_is_key: There is no `attn_v`; values come from the key projection.
+        lends: This layer's number, if later layers share its KV cache.
+        borrows: The number of the layer whose KV cache this one shares.
+        causal: A token sees only itself and earlier ones. If false, it sees its whole sequence,
+            and the layer has no cache.
+        sharpening: The attention temperature, which scales queries up with their position.
+
+    Example:
+        ```python
+        q7x2.Attention(heads=8, kv_heads=2, head_dim=64, rope=q7x2.Rope(64), window=512)
+        ```
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None = None
+    scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
+    qk_norm: bool = False
+    value_norm: bool = False
+    sinks: bool = False
+    gated: bool = False
+    fused: bool = False
+    value_is_key: bool = False
+    lends: int | None = None
+    borrows: int | None = None
+    causal: bool = True
+    sharpening: Sharpening | None = None
+
+    @property
+    def layer_type(self) -> str:
+        return "sliding_attention" if self.window else "full_attention"
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        return self.heads, self.kv_heads
+
+    def describe(self) -> str:
+        heads = f"{counted(self.heads, 'head')} of {self.head_dim}"
+        return phrases(
+            f"multi-head, {heads}"
+            if self.heads == self.kv_heads
+            else f"grouped-query, {heads} over {counted(self.kv_heads, 'KV head')}",
+            not self.causal and "bidirectional",
+            self.window and f"sliding window of {self.window:,}",
+            self.rope._describe(self.head_dim) if self.rope else "no rotary positions",
+            self.qk_norm and "Q/K RMS norm",
+            self.value_norm and "V RMS norm",
+            self.softcap and f"scores capped at {self.softcap:g}",
+            self.sharpening and self.sharpening.describe(),
+            self.sinks and "learned sinks",
+            self.gated and "gated output",
+            self.fused and "fused QKV projection",
+            self.value_is_key and "one projection for K and V",
+            self.borrows is not None and f"keys and values of layer {self.borrows}",
+        )
+
+    def tensors(self, width: int) -> TensorSpecs:
+        tensors = projections(self._input_projections(), width)
+        if self.qk_norm:
+            tensors |= norm("attn_q_norm", self.head_dim)
+        if self.qk_norm and self.borrows is None:
+            tensors |= norm("attn_k_norm", self.head_dim)
+        if self.sinks:
+            tensors["attn_sinks.weight"] = TensorSpec((self.heads,))
+        return tensors | projection("attn_output", width, self.heads * self.head_dim)
+
+    def spare_tensors(self, width: int) -> list[str]:
+        """Checkpoints keep the key and value projections of layers that share another's cache."""
+        used = self.tensors(width)
+        return [name for name in replace(self, borrows=None).tensors(width) if name not in used]
+
+    def wiring(self) -> Wiring:
+        inputs, outputs = tuple(self._input_projections()), ("attn_output",)
+        is_shared = self.value_is_key or self.lends is not None or self.borrows is not None
+        if is_shared or self.value_norm:
+            return Wiring(inputs, outputs)
+        shape = self.kv_heads, self.heads // self.kv_heads, self.head_dim
+        first_row = (self.heads + self.kv_heads) * self.head_dim if self.fused else 0
+        values = Link(inputs[-1], outputs, shape, first_row, can_rotate=not self.gated)
+        return Wiring(inputs, outputs, (values,))
+
+    def cache_bytes(self, tokens: int, storage: str) -> int:
+        kept = min(tokens, self.window or tokens) if self.causal else 0
+        return kept * sum(byte_count(*pool) for pool in self._pools(storage))
+
+    def _input_projections(self) -> dict[str, int]:
+        """The matrices that multiply the layer's input, and the rows of each."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        if self.fused:
+            return {"attn_qkv": queries + 2 * keys}
+        rows = {"attn_q": 2 * queries if self.gated else queries}
+        if self.borrows is None:
+            rows["attn_k"] = keys
+            if not self.value_is_key:
+                rows["attn_v"] = keys
+        return rows
+
+    def _pools(self, storage: str) -> list[Pool]:
+        if self.borrows is not None:
+            return []
+        return [_pool(name, storage, self.kv_heads, self.head_dim) for name in "kv"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(MixerSpec):
+    """Causal attention that caches one latent vector a token, as the `mixer` of a `LayerSpec`.
+
+    Attributes:
+        heads: The number of heads.
+        rank: The width of the latent.
+        key_dim: The width of each head's query and key. The last `rope.dims` values are rotated.
+        value_dim: The width of each head's value.
+        rope: The rotary positions.
+        query_rank: The width of a bottleneck on the way to the queries, or 0 if there is none.
+        scale: Multiplies the scores; `key_dim ** -0.5` if None.
+        sharpening: As for `Attention`.
+        norm_eps: The epsilon of the norms on the latent and on the queries' bottleneck.
+
+    Example:
+        ```python
+        rope = q7x2.Rope(64, adjacent=True)
+        q7x2.LatentAttention(heads=16, rank=512, key_dim=192, value_dim=128, rope=rope)
+        ```
+    """
+
+    heads: int
+    rank: int
+    key_dim: int
+    value_dim: int
+    rope: Rope = field()  # required, whereas the base class has a default
+    query_rank: int = 0
+    scale: float | None = None
+    sharpening: Sharpening | None = None
+    norm_eps: float = 1e-6
+
+    layer_type = "full_attention"
+
+    @property
+    def unrotated_dim(self) -> int:
+        """The width of the part of each key that comes from the latent."""
+        return self.key_dim - self.rope.dims
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        return self.heads, 1
+
+    def describe(self) -> str:
+        return phrases(
+            f"latent, {counted(self.heads, 'head')} of {self.key_dim} over a latent of {self.rank}",
+            self.value_dim != self.key_dim and f"values of {self.value_dim}",
+            self.query_rank and f"queries of rank {self.query_rank:,}",
+            self.rope._describe(self.key_dim),
+            self.sharpening and self.sharpening.describe(),
+        )
+
+    def tensors(self, width: int) -> TensorSpecs:
+        tensors = projections(self._input_projections(), width)
+        if self.query_rank:
+            tensors |= norm("attn_q_a_norm", self.query_rank)
+            tensors |= projection("attn_q_b", self.heads * self.key_dim, self.query_rank)
+        tensors |= norm("attn_kv_a_norm", self.rank)
+        # A matrix for each head: `K` transposed, and `V`.
+        tensors["attn_k_b.weight"] = TensorSpec((self.heads, self.rank, self.unrotated_dim), True)
+        tensors["attn_v_b.weight"] = TensorSpec((self.heads, self.value_dim, self.rank), True)
+        return tensors | projection("attn_output", width, self.heads * self.value_dim)
+
+    def wiring(self) -> Wiring:
+        inputs, outputs = tuple(self._input_projections()), ("attn_output",)
+        values = Link("attn_v_b", outputs, (self.heads, 1, self.value_dim), can_rotate=True)
+        queries = Link("attn_q_a_norm", ("attn_q_b",), (1, 1, self.query_rank))
+        return Wiring(inputs, outputs, (values, queries) if self.query_rank else (values,))
+
+    def cache_bytes(self, tokens: int, storage: str) -> int:
+        return tokens * sum(byte_count(*pool) for pool in self._pools(storage))
+
+    def _input_projections(self) -> dict[str, int]:
+        queries = "attn_q_a" if self.query_rank else "attn_q"
+        rows = self.query_rank or self.heads * self.key_dim
+        return {"attn_kv_a_mqa": self.rank + self.rope.dims, queries: rows}
+
+    def _pools(self, storage: str) -> list[Pool]:
+        return [_pool("k", storage, 1, self.rope.dims), _pool("v", storage, 1, self.rank)]
+
+
+def _pool(name: str, storage: str, heads: int, width: int) -> Pool:
+    format = _FLOAT_FORMATS.get(storage, storage)
+    if format in BLOCKS and width % (block := BLOCKS[format][0]):
+        raise ArgumentError(
+            f"A {storage} cache needs heads that are a multiple of {block} wide, not {width}. "
+            "Use bfloat16."
+        )
+    return name, format, (heads, width)
+
+
+@dataclass(frozen=True)
+class DeltaRule(RecurrentSpec):
+    """Gated delta-rule linear attention after a short causal convolution, as a layer's `mixer`.
+
+    It keeps a state of fixed size for each sequence, however many tokens that has.
+
+    Attributes:
+        key_heads: The number of query and key heads.
+        value_heads: The number of value heads, a multiple of `key_heads`.
+        head_dim: The width of each head.
+        conv_kernel: How many tokens the convolution sees.
+        tiled_heads: Value head `h` uses key head `h % key_heads`; otherwise neighbours share one.
+        fused_gates: One `ssm_ba` tensor holds each key head's betas and then its alphas.
+
+    Example:
+        ```python
+        q7x2.DeltaRule(key_heads=16, value_heads=32, head_dim=128)
+        ```
+    """
+
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    conv_kernel: int = 4
+    tiled_heads: bool = False
+    fused_gates: bool = False
+
+    layer_type = "linear_attention"
+
+    @property
+    def channels(self) -> int:
+        """The width of the queries, keys and values together, which the convolution runs over."""
+        return (2 * self.key_heads + self.value_heads) * self.head_dim
+
+    def describe(self) -> str:
+        return (
+            f"gated delta-rule linear attention, {counted(self.value_heads, 'value head')} of "
+            f"{self.head_dim} over {counted(self.key_heads, 'key head')}, "
+            f"convolution over {self.conv_kernel} tokens"
+        )
+
+    def tensors(self, width: int) -> TensorSpecs:
+        tensors = projections(self._input_projections(), width)
+        tensors["ssm_conv1d.weight"] = TensorSpec((self.channels, self.conv_kernel))
+        tensors["ssm_a"] = tensors["ssm_dt.bias"] = TensorSpec((self.value_heads,))
+        tensors |= norm("ssm_norm", self.head_dim)
+        return tensors | projection("ssm_out", width, self.value_heads * self.head_dim)
+
+    def wiring(self) -> Wiring:
+        normed = Link("ssm_norm", ("ssm_out",), (1, self.value_heads, self.head_dim))
+        return Wiring(tuple(self._input_projections()), ("ssm_out",), (normed,))
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        state = self.value_heads, self.head_dim, self.head_dim
+        return {"conv": (self.conv_kernel - 1, self.channels), "state": state}
+
+    def _input_projections(self) -> dict[str, int]:
+        heads = self.value_heads
+        rows = {"attn_qkv": self.channels, "attn_gate": heads * self.head_dim}
+        if self.fused_gates:
+            return rows | {"ssm_ba": 2 * heads}
+        return rows | {"ssm_beta": heads, "ssm_alpha": heads}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2(RecurrentSpec):
+    """A Mamba-2 state-space layer after a short causal convolution, as a layer's `mixer`.
+
+    It keeps a state of fixed size for each sequence, however many tokens that has.
+
+    Attributes:
+        heads: The number of heads.
+        head_dim: The width of each head's values.
+        state_size: The width of the keys and queries, which Mamba calls B and C.
+        groups: The number of keys and of queries. It divides `heads`, and neighbours share one.
+            The output of each such group of heads has an RMS norm of its own.
+        conv_kernel: How many tokens the convolution sees.
+
+    Example:
+        ```python
+        q7x2.Mamba2(heads=48, head_dim=64, state_size=128)
+        ```
+    """
+
+    heads: int
+    head_dim: int
+    state_size: int
+    groups: int = 1
+    conv_kernel: int = 4
+
+    layer_type = "mamba"
+
+    @property
+    def inner_width(self) -> int:
+        """The width of all heads' values together."""
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        """The width of the values, keys and queries together, which the convolution runs over."""
+        return self.inner_width + 2 * self.groups * self.state_size
+
+    def describe(self) -> str:
+        return phrases(
+            f"Mamba-2 state space, {counted(self.heads, 'head')} of {self.head_dim}",
+            f"state size {self.state_size}",
+            self.groups > 1 and f"{self.groups} groups",
+            f"convolution over {self.conv_kernel} tokens",
+        )
+
+    def tensors(self, width: int) -> TensorSpecs:
+        inner = self.inner_width
+        # The rows of `ssm_in` are the output's gate, the convolution's input and the time steps.
+        tensors = projection("ssm_in", inner + self.channels + self.heads, width)
+        tensors["ssm_conv1d.weight"] = TensorSpec((self.channels, self.conv_kernel))
+        tensors["ssm_conv1d.bias"] = TensorSpec((self.channels,))
+        tensors["ssm_dt.bias"] = TensorSpec((self.heads,))
+        tensors["ssm_a"] = tensors["ssm_d"] = TensorSpec((self.heads, 1))
+        tensors["ssm_norm.weight"] = TensorSpec((self.groups, inner // self.groups))
+        return tensors | projection("ssm_out", width, inner)
+
+    def wiring(self) -> Wiring:
+        normed = Link("ssm_norm", ("ssm_out",), (1, 1, self.inner_width))
+        return Wiring(("ssm_in",), ("ssm_out",), (normed,))
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        state = self.heads, self.head_dim, self.state_size
+        return {"conv": (self.conv_kernel - 1, self.channels), "state": state}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvolution(RecurrentSpec):
+    """A causal convolution over a few tokens, between two gates, as a layer's `mixer`.
+
+    For each sequence it keeps only the inputs of the last `conv_kernel - 1` tokens.
+
+    Attributes:
+        channels: The width that is convolved. In LFM2 it is the layer's.
+        conv_kernel: How many tokens the convolution sees.
+
+    Example:
+        ```python
+        q7x2.ShortConvolution(channels=2048)
+        ```
+    """
+
+    channels: int
+    conv_kernel: int = 3
+
+    layer_type = "conv"
+
+    def describe(self) -> str:
+        return f"gated short convolution over {self.conv_kernel} tokens"
+
+    def tensors(self, width: int) -> TensorSpecs:
+        tensors = projection("shortconv.in_proj", 3 * self.channels, width)
+        tensors["shortconv.conv.weight"] = TensorSpec((self.channels, self.conv_kernel))
+        tensors["shortconv.conv.bias"] = TensorSpec((self.channels,), required=False)
+        return tensors | projection("shortconv.out_proj", width, self.channels)
+
+    def wiring(self) -> Wiring:
+        source, outputs = "shortconv.in_proj", ("shortconv.out_proj",)
+        output_gate = Link(source, outputs, (1, 1, self.channels), first_row=self.channels)
+        return Wiring((source,), outputs, (output_gate,))
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"conv": (self.conv_kernel - 1, self.channels)}
