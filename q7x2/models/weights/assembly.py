@@ -240,8 +240,8 @@ def _with_matrices(bank: Bank, new: Mapping[str, ByLayer]) -> list[Bank]:
 
 
 def _rebuilt(bank: Bank, new: Mapping[str, ByLayer]) -> list[Bank]:
-    keeps_formats = all(  # matrices with one pytree structure can be stacked
-        jax.tree.structure(matrix) == jax.tree.structure(bank.variants[bank.places[index][0]])
+    keeps_formats = all(
+        _kind(matrix) == _kind(bank.variants[bank.places[index][0]])
         for by_layer in new.values()
         for index, matrix in by_layer.items()
     )
@@ -252,6 +252,11 @@ def _rebuilt(bank: Bank, new: Mapping[str, ByLayer]) -> list[Bank]:
     if bank.split is None:
         return banks
     return [replace(each, variants=tuple(map(bank.split.spread, each.variants))) for each in banks]
+
+
+def _kind(w: QuantizedArray) -> Any:
+    """Equal for matrices that can be stacked."""
+    return jax.tree.structure(w)
 
 
 def _overwritten(bank: Bank, new: Mapping[str, ByLayer]) -> Bank:
@@ -278,6 +283,6 @@ def _part(bank: Bank, name: str, rows: slice, new: ByLayer) -> Bank:
             planes = {key: plane[..., rows] for key, plane in joined._planes.items()}
             matrix = replace(joined, _planes=planes)
         matrices.append(matrix)
-    groups, places = _grouped(matrices, jax.tree.structure)
+    groups, places = _grouped(matrices, _kind)
     variants = (jax.tree.map(lambda *same: jnp.stack(same), *each) for each in groups)
     return Bank(tuple(variants), ((name, rows.stop - rows.start),), places, bank.split)
