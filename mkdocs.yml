@@ -31,32 +31,27 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Guides:
-      - guides/choosing-a-recipe.md
-      - guides/converting.md
-      - guides/calibrating.md
-      - guides/rebalancing.md
-      - guides/imatrix.md
-      - guides/evaluating.md
-      - guides/metadata.md
-      - guides/large-models.md
-      - guides/batch.md
-      - guides/releasing.md
-      - guides/dequantizing.md
-      - guides/running.md
-      - guides/chatting.md
-      - guides/scoring.md
-      - guides/cache.md
-      - guides/embedding.md
-      - guides/vision.md
-      - guides/devices.md
-      - guides/quantized-checkpoints.md
-      - guides/arrays.md
-      - guides/adapters.md
-      - guides/inspecting.md
-      - guides/activations.md
-      - guides/editing.md
-      - guides/llama-cpp.md
+  - Running:
+      - running/generating.md
+      - running/embedding.md
+      - running/vision.md
+      - running/devices.md
+      - running/inspecting.md
+  - Quantizing:
+      - quantizing/choosing-a-recipe.md
+      - quantizing/converting.md
+      - quantizing/calibrating.md
+      - quantizing/imatrix.md
+      - quantizing/evaluating.md
+      - quantizing/adapters.md
+      - quantizing/towers.md
+      - quantizing/batch.md
+  - Research:
+      - research/logits.md
+      - research/cache.md
+      - research/activations.md
+      - research/weights.md
+      - research/arrays.md
   - Python reference:
       - reference/python/index.md
       - reference/python/models.md
@@ -67,14 +62,23 @@ nav:
       - reference/python/specs.md
   - Reference:
       - reference/commands.md
+      - reference/llama-cpp.md
       - reference/families.md
       - reference/formats.md
+      - reference/quantized-checkpoints.md
       - reference/recipes.md
       - reference/tokenizers.md
       - reference/files.md
       - reference/job-files.md
       - reference/reports.md
       - reference/compatibility.md
+  - Results:
+      - results/quality.md
+      - performance.md
+      - results/memory.md
+      - results/accelerators.md
+      - results/quantizers.md
+      - results/agreement.md
   - Internals:
       - internals/architecture.md
       - internals/glossary.md
@@ -86,8 +90,3 @@ nav:
       - internals/adding-a-family.md
       - internals/adding-a-mixer.md
       - internals/testing.md
-  - Results:
-      - results/quality.md
-      - performance.md
-      - results/quantizers.md
-      - results/agreement.md

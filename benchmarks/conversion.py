@@ -20,8 +20,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from q7x2.io.gguf.split import plan_shards, save_gguf
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards, save_gguf
 from q7x2.models.recipes import get_recipe
 
 WIDTH = 1024

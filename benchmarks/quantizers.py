@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from q7x2.io.locating import open_container
+from q7x2.io.sources import open_container
 from q7x2.quants.quantizers import encode
 from q7x2.quants.quantizers.catalog import QUANTIZERS
 from tests.support import ggml

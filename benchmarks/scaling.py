@@ -15,8 +15,8 @@ import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
 import q7x2
-from q7x2.io.gguf.split import plan_shards, save_gguf
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards, save_gguf
 
 
 def tokenizer_keys(tokens):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from q7x2.io.gguf.split import plan_shards, save_gguf
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards, save_gguf
 from q7x2.io.settings import Settings
-from q7x2.io.streaming import TensorInfo
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.families import family_of_config

@@ -21,7 +21,7 @@ print(model, "\nThe likeliest next tokens:")
 for share, token in zip(odds, ids, strict=True):
     print(f"{share:7.1%}  {tokenizer.decode([token])!r}")
 
-# With a cache, each call takes in only what is new. Donating it updates it in place.
+# With a KV cache, a prefill is followed by decode steps. Donating the cache updates it in place.
 step = jax.jit(q7x2.step, donate_argnames="cache")
 _, cache = step(model, tokens, q7x2.init_cache(model, max_tokens=64))
 logits, cache = step(model, ids[None, :1], cache)

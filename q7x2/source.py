@@ -8,13 +8,13 @@ from typing import Any
 
 from q7x2 import tokenizer
 from q7x2.errors import Notes, SourceError, warn
+from q7x2.io import ollama
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.locating import is_gguf, locate, open_container, open_headers
 from q7x2.io.names import EMBEDDING, HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.spellings import ollama
-from q7x2.io.stored import Container
+from q7x2.io.sources import is_gguf, locate, open_container, open_headers
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, check_adapter_mark, for_another_model, with_adapter
 from q7x2.lora.gguf_file import read_gguf_adapter
@@ -149,11 +149,11 @@ class Source:
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """The ids that end a reply, for the model or for its adapter, in ascending order."""
-        ids = (
-            set() if self.container.folder else set(tokenizer.stop_tokens_from_gguf(self.gguf_keys))
-        )
-        for folder in filter(None, (self.container.folder, self.adapters_tokenizer)):
-            ids.update(tokenizer.stop_tokens_from_folder(folder))
+        own, notes = self.container.folder, Notes()
+        ids = set() if own else set(tokenizer.stop_tokens_from_gguf(self.gguf_keys))
+        for folder in filter(None, (own, self.adapters_tokenizer)):
+            ids.update(tokenizer.stop_tokens_from_folder(folder, notes))
+        self.note(*notes)
         return tuple(sorted(ids))
 
     @cached_property

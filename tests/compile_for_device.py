@@ -21,7 +21,7 @@ import q7x2
 from benchmarks.limits import active_weights
 from benchmarks.synthetic import CONFIGS, random_model
 from q7x2 import xla
-from q7x2.inference import loop
+from q7x2.inference import decode_loop as loop
 from q7x2.inference.sampling import Sampler
 from q7x2.models.loading import assemble
 from q7x2.models.mixers import mixer_for

@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of SmolLM2-135M-Instruct."""
-    from q7x2.io.locating import locate
+    from q7x2.io.sources import locate
 
     return locate(SMOL)
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import q7x2
 from q7x2.conversion.batch.jobs import read_jobs
 from q7x2.conversion.plan_file import read_plan
-from q7x2.reports.dump_files import read_dump, read_values
+from q7x2.reports.dumps import read_dump, read_values
 from tests.support.tiny import write_tiny_model
 
 STORED = Path(__file__).parent / "fixtures" / "release-1"

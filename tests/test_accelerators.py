@@ -12,7 +12,7 @@ from jax.experimental import pallas
 import q7x2
 from benchmarks import device
 from benchmarks.synthetic import random_model, random_tensor
-from q7x2.inference import driver
+from q7x2.inference import scheduler as driver
 from q7x2.models.loading import assemble
 from q7x2.models.mixers import attention_xla as attend
 from q7x2.quants.products import experts

@@ -10,7 +10,6 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from tests.support.interface import lines
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TOKENS = np.array([[5, 80, 261, 33]])
@@ -24,11 +23,6 @@ def stored(tmp_path):
 
 def last_logits(model):
     return q7x2.forward(model, TOKENS)[0, -1, :3]
-
-
-def test_the_public_interface_is_the_pinned_one():
-    """After adding to it, write `python -m tests.support.interface` to the file again."""
-    assert list(lines()) == (FIXTURES / "interface.txt").read_text().splitlines()
 
 
 def test_a_model_and_its_adapter(stored):

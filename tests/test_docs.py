@@ -22,7 +22,7 @@ from tests.support.vision import noise, write_vision_model
 
 ROOT = Path(__file__).parents[1]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def samples(page, language="python"):
@@ -59,6 +59,12 @@ def test_links_between_pages_lead_somewhere():
     ]
     assert [link for link in links if not link.exists()] == []
     assert set(PAGES[1:]) <= {link.resolve() for link in links}
+
+
+def test_the_tests_and_examples_that_pages_name_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    paths = re.findall(r"[` ]((?:tests|examples)/[\w./-]+)", text)
+    assert sorted({path for path in paths if not (ROOT / path).exists()}) == []
 
 
 @pytest.mark.slow

@@ -24,7 +24,6 @@ from q7x2.inference.streaming import LayerWeights, StreamedModel, embed_rows
 from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar
 from q7x2.models.layers.head import head
-from q7x2.models.mixers import mixer_for
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
@@ -137,7 +136,7 @@ class _Gradients:
             self._states[number] = at_input.x
             if at_input.per_layer_input is not None:
                 self._per_layer_inputs.view(number)[:, :, weights.number] = at_input.per_layer_input
-            if (owner := mixer_for(weights.spec.mixer).borrows) is not None:
+            if (owner := weights.spec.mixer.borrows) is not None:
                 self._shared_kv[owner].add(number, at_input.shared_kv)
             yield Rows(inputs, batch.tokens, gradients=gradients)
 

@@ -18,10 +18,10 @@ from q7x2.inference.streaming import (
     LayerwiseModel,
     ResidentModel,
 )
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import EXPERTS_SUFFIX, HEAD, layer_of
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import CannotResumeError, fingerprint
-from q7x2.io.stopping import keeping_interrupts
 from q7x2.meshes import on_auto_axes
 from q7x2.models.expected import expected_tensors
 from q7x2.models.model import Model

@@ -19,7 +19,7 @@ from q7x2.inference.batches import Batch
 from q7x2.inference.parts import Names, Rows
 from q7x2.inference.streaming import StreamedModel
 from q7x2.quants.products.floats import matmul
-from q7x2.quants.quantizers.rows import row_panels
+from q7x2.quants.quantizers.feedback import row_panels
 
 # A Hessian is symmetric, so it is summed in strips that end at the diagonal.
 LEAST_STRIP, MOST_STRIPS = 256, 8

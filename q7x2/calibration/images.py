@@ -7,9 +7,9 @@ import numpy as np
 
 from q7x2.calibration.imatrix import Imatrix, sum_squares
 from q7x2.inference.batches import Batch
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar
-from q7x2.io.stopping import keeping_interrupts
 from q7x2.models.taps import tap
 from q7x2.models.vision.images import (
     ImageSource,

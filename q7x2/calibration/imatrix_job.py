@@ -14,8 +14,8 @@ from q7x2.errors import OutputError, warn
 from q7x2.inference.load import open_streamed
 from q7x2.io.atomic import check_target
 from q7x2.io.paths import StrPath
-from q7x2.io.recognising import PEFT_CONFIG
 from q7x2.io.resume import CannotResumeError, SavedSteps, digest, fingerprint
+from q7x2.io.sources import PEFT_CONFIG
 from q7x2.source import Source
 
 MOST_ROUND_CHUNKS = 128  # bounds the temporary files

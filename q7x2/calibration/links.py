@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from q7x2.io.names import in_layer
-from q7x2.io.slices import Sliceable, SliceReader, slice_reader
-from q7x2.io.tensor import Tensor
-from q7x2.models.mixers import mixer_for
+from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed
-from q7x2.models.weights.wiring import Link, Wiring
+from q7x2.models.weights.tensor_spec import Link, Wiring
 
 
 def links_in_layer(layer: LayerSpec, number: int) -> list[Link]:
@@ -46,7 +44,7 @@ def can_rotate_stream(spec: ModelSpec) -> bool:
         layer.norm == "rms"
         and not (layer.norms_after or layer.post_norms or layer.side_width)
         and not (layer.dense and layer.routed)
-        and mixer_for(layer.mixer).wiring() is not None
+        and layer.mixer.wiring() is not None
         for layer in spec.layers
     )
 
@@ -54,7 +52,7 @@ def can_rotate_stream(spec: ModelSpec) -> bool:
 def branches(layer: LayerSpec) -> dict[str, Wiring]:
     """The parts of a layer whose wiring is known, by the name of the norm before each."""
     found = {}
-    if (mixer := mixer_for(layer.mixer).wiring()) is not None:
+    if (mixer := layer.mixer.wiring()) is not None:
         found["attn_norm"] = mixer
     if layer.dense:
         found[layer.ffn_norm] = _dense(layer.dense)

@@ -24,12 +24,12 @@ from q7x2.calibration.links import (
 from q7x2.errors import ArgumentError
 from q7x2.io.gguf.rebalanced import KEY
 from q7x2.io.names import in_draft_layers, in_layer
-from q7x2.io.spellings.prefixes import is_beside
+from q7x2.io.spellings import is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.spec import TowerSpec
-from q7x2.models.weights.wiring import Link
+from q7x2.models.weights.tensor_spec import Link
 
 
 class Rebalancing:

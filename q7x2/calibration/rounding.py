@@ -18,8 +18,7 @@ from q7x2.calibration.hessians import sum_hessians
 from q7x2.inference.batches import scratch_array
 from q7x2.inference.parts import ALL_EXPERTS, Names, Part
 from q7x2.io.names import EXPERTS_SUFFIX
-from q7x2.io.slices import SLAB_WEIGHTS, slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import SLAB_WEIGHTS, Tensor, slice_reader
 from q7x2.quants.formats.table import byte_count
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers import encode
@@ -27,12 +26,13 @@ from q7x2.quants.quantizers.feedback import (
     FEEDBACK_FORMATS,
     ROWS,
     encode_factored,
+    encode_rows,
     factor,
     grouping,
+    row_panels,
 )
 from q7x2.quants.quantizers.hessian import Factor
-from q7x2.quants.quantizers.rows import encode_rows, row_panels
-from q7x2.quants.quantizers.running import run_all
+from q7x2.quants.quantizers.tiles import run_all
 
 SHRINKAGES = (0.04, 0.1, 0.2, 0.35, 0.6, 0.9)  # those that are tried, weakest first
 # Held-out tokens resemble the calibration text more than users' text will. So of the shrinkages

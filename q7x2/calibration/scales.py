@@ -24,9 +24,8 @@ from q7x2.inference.batches import Batch
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.names import EXPERTS_SUFFIX, split_layer
 from q7x2.io.tensor import Tensor
-from q7x2.models.weights.wiring import Link
-from q7x2.quants.quantizers.hessian import RIDGE
-from q7x2.quants.quantizers.triangles import PANEL, cholesky
+from q7x2.models.weights.tensor_spec import Link
+from q7x2.quants.quantizers.hessian import PANEL, RIDGE, cholesky
 
 SHRINKAGE = 0.1  # of a Hessian toward its diagonal, as error feedback typically has it
 # What a sample leaves idle may matter on other text, so this share of the mean is added to the

@@ -31,7 +31,8 @@ from q7x2.inference.streaming import ResidentModel, StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.models.cache import Cache, init_cache
 from q7x2.models.layers.head import head
-from q7x2.models.mixers import MixerSpec, mixer_for
+from q7x2.models.mixer_specs import MixerSpec
+from q7x2.models.mixers import mixer_for
 from q7x2.models.pages import Store
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request
@@ -134,7 +135,7 @@ def sampling_bytes(spec: ModelSpec, texts: int, length: int) -> int:
 
 
 def _row_bytes(spec: ModelSpec, length: int) -> list[int]:
-    return [mixer_for(layer.mixer).cache_bytes(length, _STORAGE) for layer in spec.layers]
+    return [layer.mixer.cache_bytes(length, _STORAGE) for layer in spec.layers]
 
 
 def _row_count(spec: ModelSpec, texts: int, length: int) -> int:
@@ -183,12 +184,12 @@ class _Writer:
         return drawn
 
     def past(self, number: int) -> Past:
-        owner = mixer_for(self._mixers[number]).borrows
+        owner = self._mixers[number].borrows
         owner = number if owner is None else owner
         return Past(self._stores[owner], self._cache, self._mixers[owner])
 
     def add(self, number: int, entries: Store) -> None:
-        if mixer_for(self._mixers[number]).lends is None:
+        if self._mixers[number].lends is None:
             self._write(number, entries)
         else:  # the layers that share its store must see it as it was
             self._shared[number] = entries

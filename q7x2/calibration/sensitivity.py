@@ -22,8 +22,7 @@ from q7x2.inference.batches import Batch
 from q7x2.inference.parts import Part, Rows, finish
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.names import EMBEDDING, HEAD
-from q7x2.io.slices import slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Tensor, slice_reader
 from q7x2.quants.codec import decode_in_pieces
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers import encode

@@ -17,9 +17,9 @@ from typing import Any
 import q7x2
 from q7x2.cli.common import make_mesh, note, use_compilation_cache
 from q7x2.errors import Error
+from q7x2.io.interrupts import INTERRUPTED, exiting_on_interrupt
 from q7x2.io.progress import silenced
-from q7x2.io.stdout import checked_output
-from q7x2.io.stopping import INTERRUPTED, exiting_on_interrupt
+from q7x2.io.terminal import checked_output
 
 COMMANDS = (
     "generate",

@@ -114,7 +114,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _needing_no_recipe(request: Any, refuse: Callable[[str], object]) -> Any:
     """The opened source, if it is of a kind that needs none."""
-    from q7x2.io.recognising import is_peft
+    from q7x2.io.sources import is_peft
     from q7x2.source import open_source
 
     rule = (

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.reports.dump_files import checked_folder
+    from q7x2.reports.dumps import checked_folder
 
     folder = checked_folder(options.output, options.overwrite)
     tokenizer = (source := common.open_model(options)).tokenizer

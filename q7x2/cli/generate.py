@@ -61,7 +61,7 @@ def sampling_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from q7x2.inference.replies import single_run
+    from q7x2.inference.generation import single_run
 
     if not options.image and (options.mmproj or options.image_max_tokens):
         options.refuse("--mmproj and --image-max-tokens need --image")
@@ -85,7 +85,7 @@ def _with_text(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", 
 
 def _with_images(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", Any]:
     """As `_with_text`. The images and the tower are read first, as they fail soonest."""
-    from q7x2.inference.image_prompts import content_parts
+    from q7x2.inference.prompts import content_parts
     from q7x2.models.vision.images import read_image
 
     images = [read_image(path) for path in options.image]

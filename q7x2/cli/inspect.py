@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _listings(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The lists that were asked for, as fields of JSON and as text."""
-    from q7x2.io.locating import open_headers
+    from q7x2.io.sources import open_headers
     from q7x2.reports import listing
 
     fields, texts = {}, []

@@ -29,8 +29,8 @@ from q7x2.inference.streaming import StreamedModel, StreamedTower
 from q7x2.io.gguf import rebalanced
 from q7x2.io.names import EXPERTS_SUFFIX
 from q7x2.io.paths import expand_home
-from q7x2.io.recognising import is_mmproj
 from q7x2.io.resume import SavedSteps, digest
+from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer
 from q7x2.models.spec import LayerSpec, ModelSpec

@@ -9,14 +9,14 @@ from typing import Any
 from q7x2 import tokenizer
 from q7x2.conversion.metadata import general_keys, name_of, origin_keys, with_adapters_origin
 from q7x2.errors import Error, Notes, SourceError, UnsupportedError
+from q7x2.io import ollama
+from q7x2.io.container import Container
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
 from q7x2.io.names import EMBEDDING, HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.recognising import PEFT_CONFIG
-from q7x2.io.spellings import mlx, ollama
-from q7x2.io.spellings.prefixes import is_beside
-from q7x2.io.stored import Container
+from q7x2.io.sources import PEFT_CONFIG
+from q7x2.io.spellings import has_shifted_norms, is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import merged
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors
@@ -24,7 +24,7 @@ from q7x2.lora.peft_mapping import peft_factors
 from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.mapping.translation import layer_spec_of
-from q7x2.models.mixers.latent import LatentAttention
+from q7x2.models.mixer_specs import LatentAttention
 from q7x2.models.vision.bindings import has_tower
 from q7x2.source import Source, files_of
 
@@ -185,9 +185,7 @@ def _with_drafts(bindings: Bindings, source: Source, notes: Notes) -> Bindings:
     family, spec, stored = bindings.family, bindings.spec, bindings.stored
     names = drafts.standard_names(stored.own_names, stored.beside, len(spec.layers))
     # MLX has no draft layers, so there is no telling whether a script has shifted their norms too.
-    if not (family.draft_rules and names) or mlx.has_shifted_norms(
-        stored.tensors, source.container
-    ):
+    if not (family.draft_rules and names) or has_shifted_norms(stored.tensors, source.container):
         return bindings
     try:
         found = drafts.translated(family, bindings.settings, spec, names, source.checkpoint.tensors)

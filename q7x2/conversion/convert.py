@@ -16,8 +16,8 @@ from q7x2.conversion.plan import Plan, make_plan
 from q7x2.conversion.plan_file import check_plan_target, write_plan
 from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.io.atomic import check_target
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.paths import StrPath
-from q7x2.io.stopping import keeping_interrupts
 from q7x2.source import open_source
 
 

@@ -9,15 +9,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from q7x2 import tokenizer
-from q7x2.errors import ArgumentError, SourceError
+from q7x2.errors import ArgumentError, Notes, SourceError
 from q7x2.io.atomic import atomic_folder, atomic_write
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container, TensorInfo
+from q7x2.io.names import GGML
 from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
-from q7x2.io.recognising import check_unrotated
 from q7x2.io.safetensors import write_safetensors
-from q7x2.io.stored import Container
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.sources import check_unrotated
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import json_bytes, read_json
 from q7x2.models.mapping import pooling
@@ -25,8 +25,7 @@ from q7x2.models.mapping.reverse import config_of, restored
 from q7x2.quants.array import PLAIN_FORMATS
 from q7x2.quants.formats.table import DTYPES
 from q7x2.source import Source, open_source
-from q7x2.tokenizer.stops import EXTRA_STOPS_KEY
-from q7x2.tokenizer.vocabulary import GGML, TEMPLATE_KEY
+from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, TEMPLATE_KEY
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # followed by a tensor's name
 
@@ -172,7 +171,8 @@ def _own_stops(source: Source) -> list[int]:
 
 def _write_tokenizer(source: Source, folder: Path, config: dict[str, Any]) -> None:
     if (origin := source.container.folder) is None:
-        tokenizer.write_folder(source.gguf_keys, folder)
+        tokenizer.write_folder(source.gguf_keys, folder, notes := Notes())
+        source.note(*notes)
         ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
         stops = _own_stops(source)
         ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None

@@ -27,19 +27,19 @@ from q7x2.conversion.plan import Plan
 from q7x2.conversion.write import Conversion
 from q7x2.errors import OutputError, warn
 from q7x2.io.atomic import reported
+from q7x2.io.container import StoredTensor
 from q7x2.io.display import in_units
 from q7x2.io.hub import cache_folder
 from q7x2.io.names import EXPERTS_SUFFIX
 from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.recognising import is_mmproj
-from q7x2.io.stored import StoredTensor
+from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer, expected_tensors
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.quants.formats import get_format
 from q7x2.quants.formats.table import BLOCKS, byte_count
 from q7x2.quants.quantizers.catalog import get_quantizer
-from q7x2.quants.quantizers.rows import row_panels
+from q7x2.quants.quantizers.feedback import row_panels
 
 _PYTHON_AND_JAX = 85e6
 # Compiling quantizers: any at all, the first that searches, and each further one that does.

@@ -7,8 +7,7 @@ import numpy as np
 
 from q7x2.conversion.plan_file import matrices
 from q7x2.errors import Notes
-from q7x2.io.slices import slice_reader
-from q7x2.io.tensor import FLOAT_FORMATS, Tensor
+from q7x2.io.tensor import FLOAT_FORMATS, Tensor, slice_reader
 from q7x2.quants.quantizers.grids import BLOCK, encode_on_grid, is_on_grid
 
 GRID_FORMAT = "Q4_0"

@@ -1,21 +1,30 @@
 """All that a conversion reads, checked against one another from their headers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from q7x2.calibration.imatrix import Imatrix, check_imatrix_mark
 from q7x2.calibration.rebalancing import Rebalancing
-from q7x2.conversion.contents import Contents, adapter_contents, in_newer_layout, read_contents
+from q7x2.conversion.contents import (
+    Contents,
+    adapter_contents,
+    as_source,
+    in_newer_layout,
+    read_contents,
+)
 from q7x2.conversion.options import Options
-from q7x2.conversion.overrides import check_edits
-from q7x2.errors import ArgumentError, UnsupportedError
+from q7x2.conversion.overrides import Value, overridden
+from q7x2.errors import ArgumentError, Notes, UnsupportedError
+from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.paths import StrPath
-from q7x2.io.recognising import is_mmproj, is_peft
-from q7x2.io.stored import Container
+from q7x2.io.sources import is_mmproj, is_peft
 from q7x2.io.tensor import FLOAT_FORMATS
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.recipes import get_recipe
 from q7x2.models.vision.spec import TowerSpec
+from q7x2.reports.checks import header_faults
+from q7x2.reports.key_checks import chat_faults
 from q7x2.source import Source
 
 
@@ -59,7 +68,7 @@ def read_inputs(
     if options.is_calibrated or imatrix is not None:
         contents = in_newer_layout(contents, source, imatrix and list(imatrix))
     if options.edits:
-        contents.notes.extend(check_edits(contents, source, options.edits))
+        contents.notes.extend(_check_edits(contents, source, options.edits))
     if imatrix is not None:
         check_imatrix_mark(imatrix, mark_of(container.metadata))
     rebalancing = _rebalancing(source, contents, options) if options.rebalance else None
@@ -105,3 +114,16 @@ def _tower(source: Source) -> Bindings[TowerSpec]:
             "adapter into a tower. Merge it with PEFT, and convert the result."
         )
     return tower
+
+
+def _check_edits(contents: Contents, source: Source, edits: Mapping[str, Value]) -> Notes:
+    """Raise if the edits cause a fault. One that the source has already may stay."""
+    edited = as_source(replace(contents, metadata=overridden(contents.metadata, edits, [])), source)
+    if faults := header_faults(edited):
+        before = header_faults(as_source(contents, source))
+        # A template that is given must render, even if the source's failed in the same way.
+        faults = [f for f in faults if f not in before or f.partition(" ")[0] in edits]
+    if faults:
+        raise ArgumentError(f"The changed metadata would spoil the file. {' '.join(faults[:3])}")
+    changes_tokenizer = any(key.startswith("tokenizer.") for key in edits)
+    return list(chat_faults(edited.container.metadata)) if changes_tokenizer else []

@@ -12,7 +12,7 @@ import yaml
 
 from q7x2.errors import Notes, SourceError
 from q7x2.io.hub import CARD, HubId, origin_of
-from q7x2.io.recognising import PEFT_CONFIG
+from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json, read_text
 from q7x2.source import Source

@@ -10,7 +10,7 @@ from q7x2.conversion.plan import Plan, encoded_tensors
 from q7x2.conversion.write import plan_files
 from q7x2.errors import ArgumentError
 from q7x2.io.gguf import rebalanced
-from q7x2.io.gguf.split import Shard
+from q7x2.io.gguf.writer import Shard
 from q7x2.io.paths import expand_home
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.mapping.bindings import Bindings

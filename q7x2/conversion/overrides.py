@@ -3,21 +3,17 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gguf import GGUFValueType
 
 from q7x2.arguments import as_list, suggestion
-from q7x2.conversion.contents import Contents, as_source
 from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.layout import VALUE_DTYPES
 from q7x2.io.gguf.writer import value_types
-from q7x2.reports.checks import header_faults
-from q7x2.reports.key_checks import chat_faults, usual_type
-from q7x2.source import Source
+from q7x2.reports.key_checks import usual_type
 
 Value = bool | int | float | str
 Overrides = Mapping[str, Value] | Iterable[str]
@@ -89,16 +85,3 @@ def _typed(key: str, value: Value, wanted: str) -> Any:
             return value if dtype is None else dtype.type(value)
     except (OverflowError, FloatingPointError):
         raise ArgumentError(f"{key} is {wanted}, which cannot hold {value!r:.60}.") from None
-
-
-def check_edits(contents: Contents, source: Source, edits: Mapping[str, Value]) -> Notes:
-    """Raise if the edits cause a fault. One that the source has already may stay."""
-    edited = as_source(replace(contents, metadata=overridden(contents.metadata, edits, [])), source)
-    if faults := header_faults(edited):
-        before = header_faults(as_source(contents, source))
-        # A template that is given must render, even if the source's failed in the same way.
-        faults = [f for f in faults if f not in before or f.partition(" ")[0] in edits]
-    if faults:
-        raise ArgumentError(f"The changed metadata would spoil the file. {' '.join(faults[:3])}")
-    changes_tokenizer = any(key.startswith("tokenizer.") for key in edits)
-    return list(chat_faults(edited.container.metadata)) if changes_tokenizer else []

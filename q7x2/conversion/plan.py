@@ -28,7 +28,7 @@ from q7x2.conversion.overrides import overridden
 from q7x2.conversion.write import plan_files, summarize
 from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf import rebalanced
-from q7x2.io.gguf.split import Shard
+from q7x2.io.gguf.writer import Shard
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.recipes import RECIPES, Recipe
 

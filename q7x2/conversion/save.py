@@ -14,20 +14,19 @@ from q7x2.conversion.plan import encoded_tensors, file_type
 from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.io.atomic import check_target
-from q7x2.io.gguf.split import plan_shards
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards
+from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.stopping import keeping_interrupts
-from q7x2.io.streaming import TensorInfo
 from q7x2.io.tensor import Tensor, Values
 from q7x2.models.checks import check_model
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.model import Model, origin_of, with_own_head_if_adapted
 from q7x2.models.recipes import choose_formats, get_recipe
 from q7x2.models.spec import ModelSpec
-from q7x2.quants.array import QuantizedArray
+from q7x2.quants.array import QuantizedArray, is_traced
 from q7x2.quants.formats.expanded import EXPANSIONS
-from q7x2.quants.products import is_traced
 from q7x2.source import open_source
 
 _EXPANDED = {expansion.format.name: name for name, expansion in EXPANSIONS.items()}

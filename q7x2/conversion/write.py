@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from q7x2.errors import ArgumentError
-from q7x2.io.gguf.split import Shard, plan_shards, save_gguf
-from q7x2.io.gguf.writer import gguf_size
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import Shard, gguf_size, plan_shards, save_gguf
 from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
-from q7x2.io.streaming import TensorInfo
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.recipes import writing_order
 from q7x2.quants.formats.table import DTYPES

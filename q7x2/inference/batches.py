@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from q7x2.errors import ArgumentError, OutputError
 from q7x2.models.checks import check_context
 from q7x2.models.model import Model
-from q7x2.quants.products import checked_ids
+from q7x2.quants.array import checked_ids
 
 LEAST_MAPPED_BYTES = 1 << 20  # a smaller array is not worth a file
 

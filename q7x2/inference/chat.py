@@ -9,9 +9,8 @@ import numpy as np
 from q7x2.arguments import suggestion
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.inference.scheduler import Run, Settings
-from q7x2.models.cache import Cache
+from q7x2.models.cache import Bookmark, Cache, bookmarked, can_truncate, moved_into, rewound
 from q7x2.models.model import Model
-from q7x2.models.rewinding import Bookmark, bookmarked, can_truncate, moved_into, rewound
 from q7x2.tokenizer import Tokenizer
 from q7x2.tokenizer.interface import check_tokenizer
 

@@ -16,7 +16,7 @@ from q7x2.models.forward import run_model
 from q7x2.models.model import Model, is_on_cpu
 from q7x2.models.spec import Pooling
 from q7x2.models.taps import Request
-from q7x2.quants.products import checked_ids
+from q7x2.quants.array import checked_ids
 from q7x2.tokenizer import Tokenizer
 from q7x2.tokenizer.interface import EncodedInput, encode_inputs
 

@@ -8,9 +8,8 @@ from jax import Array
 from q7x2.errors import ArgumentError
 from q7x2.inference.decode_loop import BURST
 from q7x2.inference.scheduler import Prompt, Run, Settings
-from q7x2.models.edits import EditFunctions
 from q7x2.models.model import Model
-from q7x2.models.taps import editable
+from q7x2.models.taps import EditFunctions, editable
 from q7x2.tokenizer import Tokenizer
 
 

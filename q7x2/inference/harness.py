@@ -15,8 +15,8 @@ from q7x2.inference.generation import generate
 from q7x2.inference.scoring import MOST_ROWS, score_pairs
 from q7x2.io.progress import progress_bar
 from q7x2.models.checks import check_context, check_decoder
-from q7x2.models.edits import EditFunctions
 from q7x2.models.model import Model
+from q7x2.models.taps import EditFunctions
 from q7x2.tokenizer import Tokenizer
 from q7x2.tokenizer.interface import check_tokenizer
 

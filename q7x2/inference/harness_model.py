@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from q7x2.errors import UnsupportedError
-from q7x2.models.edits import EditFunctions
 from q7x2.models.model import Model
+from q7x2.models.taps import EditFunctions
 from q7x2.tokenizer import Tokenizer
 
 

@@ -15,15 +15,13 @@ from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, with_adapter
 from q7x2.lora.factors import Lora, fields_of
 from q7x2.models.loading import assemble, checked_settings
-from q7x2.models.model import Model
+from q7x2.models.model import Model, matching
 from q7x2.models.recipes import choose_formats
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.spec import in_blocks_names, tensors_in_layer
 from q7x2.models.vision.tower import Tower, tower_outer
-from q7x2.models.weights.named import matching
+from q7x2.models.weights.assembly import build_stack, check_format, preparation
 from q7x2.models.weights.origin import Origin
-from q7x2.models.weights.precision import preparation
-from q7x2.models.weights.stacking import build_stack, check_format
 from q7x2.source import Source, open_source
 
 

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree import static
 
 from q7x2 import xla
 from q7x2.inference.batches import Batch, TokenValues
@@ -35,7 +36,7 @@ from q7x2.models.mixers import MixerSpec, mixer_for
 from q7x2.models.pages import Store
 from q7x2.models.spec import LayerSpec
 from q7x2.models.taps import Request, Site, Taps
-from q7x2.models.weights.banks import Stack, static
+from q7x2.models.weights.banks import Stack
 
 
 class LayerInput(NamedTuple):
@@ -100,7 +101,7 @@ class BoundLayer:
             per_layer_input=given.per_layer_input,
             after_mixer=after_mixer,
         )
-        is_needed = past is not None or mixer_for(self.spec.mixer).lends is not None
+        is_needed = past is not None or self.spec.mixer.lends is not None
         return x, entries if is_needed else {}, taps
 
 
@@ -170,7 +171,7 @@ class Runner:
             self._caches.past(weights.number) if self._caches else None,
             weights.spec,
         )
-        own, owner, experts_sum = embedded.view(number), mixer_for(weights.spec.mixer).borrows, None
+        own, owner, experts_sum = embedded.view(number), weights.spec.mixer.borrows, None
         if weights.experts is not None:
             experts_sum = np.zeros(x.shape, np.float32) if sums is None else sums[number]
         shared_kv = None if owner is None else self.shared_kv[owner][number]
@@ -221,7 +222,7 @@ class Runner:
             inputs, routing[number], moved = _run(watch, moves, *self.bound(weights, number, sums))
             if moves:
                 self.states[number], entries = moved
-                if mixer_for(weights.spec.mixer).lends is not None:
+                if weights.spec.mixer.lends is not None:
                     self.shared_kv[weights.number][number] = entries
                 if self._caches is not None:
                     self._caches.add(weights.number, entries)

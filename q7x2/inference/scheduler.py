@@ -29,11 +29,10 @@ from q7x2.inference.sampling import Sampler
 from q7x2.meshes import put
 from q7x2.models.cache import Cache, init_cache, with_most_tokens, with_reserved
 from q7x2.models.checks import check_decoder
-from q7x2.models.edits import EditFunctions
 from q7x2.models.forward import request_for_steps
 from q7x2.models.model import Model, is_on_cpu
-from q7x2.models.taps import checked_edit
-from q7x2.quants.products import checked_ids
+from q7x2.models.taps import EditFunctions, checked_edit
+from q7x2.quants.array import checked_ids
 from q7x2.tokenizer.interface import Tokenizer, check_text, decode_pieces, token_bytes
 
 # Few shapes mean few compilations: prefill chunks have three sizes, and capacities double.

@@ -16,10 +16,9 @@ from q7x2.io.progress import progress_bar
 from q7x2.meshes import on_auto_axes
 from q7x2.models.cache import Cache, init_cache, with_reserved
 from q7x2.models.checks import check_context, check_decoder, checked_prompt
-from q7x2.models.edits import EditFunctions
 from q7x2.models.forward import request_for_steps, run_model
 from q7x2.models.model import Model
-from q7x2.models.taps import Request, checked_edit, editable
+from q7x2.models.taps import EditFunctions, Request, checked_edit, editable
 
 MOST_ROWS = 8
 CHUNK_TOKENS = 512  # in all rows: their logits are in memory at once

@@ -21,8 +21,7 @@ from q7x2 import xla
 from q7x2.inference.batches import Batch, DeviceValues, TokenValues, padded_batches
 from q7x2.inference.parts import WATCHING, Inputs, inputs_of
 from q7x2.io.names import EMBEDDING, EXPERTS_SUFFIX, HEAD, in_layer
-from q7x2.io.slices import SliceReader, slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import SliceReader, Tensor, slice_reader
 from q7x2.meshes import on_auto_axes
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
@@ -34,9 +33,9 @@ from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.taps import Request, Taps
 from q7x2.models.vision.spec import TowerSpec, tensors_in_layer
 from q7x2.models.vision.tower import embed_patches, project_patches, tower_outer
+from q7x2.models.weights.assembly import build_stack
 from q7x2.models.weights.banks import Bank, Stack
 from q7x2.models.weights.sharding import Split, data_size, placed
-from q7x2.models.weights.stacking import build_stack
 from q7x2.models.weights.tensor_spec import TensorSpecs
 from q7x2.quants.products.floats import matmul
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from q7x2.errors import ArgumentError, UnsupportedError
-from q7x2.io.locating import open_container
+from q7x2.io.container import Container
 from q7x2.io.paths import StrPath
 from q7x2.io.schemes import tensors_of
 from q7x2.io.schemes.module import Unreadable
-from q7x2.io.stored import Container
+from q7x2.io.sources import open_container
 from q7x2.io.tensor import Tensor, Values
 
 

@@ -1,10 +1,11 @@
-"""How a layer's number is written in the names of tensors and taps: `blk.3.ffn_up.weight`."""
+"""GGUF's names, and how a layer's number is written in them: `blk.3.ffn_up.weight`."""
 
 import re
 from collections.abc import Collection
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 EXPERTS_SUFFIX = "_exps"
+GGML = "tokenizer.ggml."  # the prefix of a vocabulary's keys
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)", re.DOTALL)
 
 

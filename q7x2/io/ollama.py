@@ -12,9 +12,9 @@ import numpy as np
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.container import StoredTensor
+from q7x2.io.names import GGML
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
-from q7x2.tokenizer.vocabulary import GGML
 
 Keys = dict[str, Any]
 Tensors = Mapping[str, Tensor | StoredTensor]  # only their shapes are needed

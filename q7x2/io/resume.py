@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 
 from q7x2.errors import ArgumentError, Notes, OutputError
 from q7x2.io.atomic import atomic_write
+from q7x2.io.interrupts import cleaning_up
 from q7x2.io.paths import reading
-from q7x2.io.stopping import cleaning_up
 
 Identity = dict[str, Any]  # a file's `stamp`, and its `sha256`
 

@@ -9,8 +9,7 @@ import numpy as np
 from q7x2.errors import ArgumentError, Notes, UnsupportedError
 from q7x2.io.gguf.rebalanced import check_marks
 from q7x2.io.names import EMBEDDING, HEAD, layer_of
-from q7x2.io.slices import Sliceable, SliceReader, slice_reader
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 from q7x2.models.expected import expected_tensors
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.spec import ModelSpec

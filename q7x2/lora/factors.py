@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree import static
 
 from q7x2.arguments import checked_count, checked_number
 from q7x2.errors import ArgumentError, naming_place, warn
 from q7x2.exporting import exportable
 from q7x2.io.atomic import atomic_write
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.io.locating import open_container
 from q7x2.io.names import EMBEDDING, in_layer, layer_of, split_layer
 from q7x2.io.paths import StrPath
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.sources import open_container
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, read_gguf_adapter
@@ -29,7 +30,7 @@ from q7x2.lora.peft_mapping import peft_factors
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_tensors
 from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors
-from q7x2.models.weights.banks import Stack, static
+from q7x2.models.weights.banks import Stack
 from q7x2.quants.array import QuantizedArray
 from q7x2.quants.quantizers import quantize
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from q7x2.errors import SourceError, UnsupportedError
+from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_keys, mark_of
 from q7x2.io.names import EMBEDDING
-from q7x2.io.stored import Container
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, LowRank
 

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
-from q7x2.io.locating import hub_id_of
+from q7x2.io.container import Container
 from q7x2.io.paths import StrPath, expand_home
-from q7x2.io.recognising import PEFT_CONFIG, PEFT_WEIGHTS, is_peft
 from q7x2.io.settings import Settings
-from q7x2.io.stored import Container
+from q7x2.io.sources import PEFT_CONFIG, PEFT_WEIGHTS, hub_id_of, is_peft
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import read_json
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from q7x2.errors import Error, UnsupportedError, naming_place
 from q7x2.io.checkpoint import Checkpoint
-from q7x2.io.locating import open_container, open_headers
+from q7x2.io.container import Container
 from q7x2.io.names import EMBEDDING, HEAD, layer_of, split_layer
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.settings import Settings
-from q7x2.io.spellings import encoders, prefixes
-from q7x2.io.stored import Container
+from q7x2.io.sources import open_container, open_headers
+from q7x2.io.spellings import is_beside, split_encoder_names, text_model_names
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.io.text import read_json
 from q7x2.lora.adapter import Adapter, LowRank, for_another_model, only_factors
@@ -77,7 +77,7 @@ def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) ->
     idle = {source for name in spare_names(spec) for _, source in candidates(rules, name)}
     unused = {*translator.unused(), *(pairs.keys() - used)} - idle
     placed = {old for new, old in own_names.items() if new not in unused}
-    beside = [name for name in names if prefixes.is_beside(name)]
+    beside = [name for name in names if is_beside(name)]
     if strays := [name for name in names if name not in placed and name not in beside]:
         evidence = f"it changes {strays[0]!r:.200}, which has no place in this model"
         raise for_another_model(peft.folder, evidence)
@@ -124,9 +124,9 @@ def peft_factors(
 def _standard_names(names: Collection[str], spec: ModelSpec) -> dict[str, str]:
     """The adapter's name for each tensor, by the name that the family's table knows."""
     if spec.encoder is None:
-        return prefixes.text_model_names(names)
+        return text_model_names(names)
     prefix = next((match[1] for match in map(_ENCODER_PREFIX.match, names) if match), "")
-    return encoders.split_names(set(names), prefix, _CLASSIFIER)[0]
+    return split_encoder_names(set(names), prefix, _CLASSIFIER)[0]
 
 
 def _adapted_spec(base: Bindings, saved: Mapping[str, Tensor]) -> ModelSpec:

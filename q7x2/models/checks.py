@@ -11,7 +11,7 @@ from q7x2.errors import ArgumentError, CapacityError
 from q7x2.models.cache import Cache
 from q7x2.models.layers.inputs import Overrides
 from q7x2.models.model import Layer, Model, mesh_of
-from q7x2.quants.products import checked_ids, is_traced
+from q7x2.quants.array import checked_ids, is_traced
 
 AXES = 3  # of a decoder's positions, where they have several: time, row and column
 

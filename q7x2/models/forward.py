@@ -298,12 +298,6 @@ def embeddings_of(model: Model, tokens: Array) -> Array:
     return scope.embed("token_embd", tokens)
 
 
-@on_auto_axes
-def logits_of(model: Model, x: Array) -> Array:
-    """The logits `[B, T, V]` for the last layer's output `[B, T, width]`."""
-    return head(model.spec, model._outer, x, jnp.ones(x.shape[:2], bool), Request())[0]
-
-
 def _run_layers(
     model: Model,
     x: Array,

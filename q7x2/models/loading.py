@@ -13,16 +13,15 @@ from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
-from q7x2.models.layers.attend import attention_verdict
+from q7x2.models.mixers.flash_attention import attention_verdict
 from q7x2.models.model import Model, mesh_of, stacks_of
 from q7x2.models.spec import LayerSpec, ModelSpec
-from q7x2.models.weights.precision import platform_of, preparation
-from q7x2.models.weights.sharding import checked_mesh
-from q7x2.models.weights.stacking import LayerTensors, build_stack
+from q7x2.models.weights.assembly import LayerTensors, build_stack, preparation
+from q7x2.models.weights.sharding import checked_mesh, platform_of
 from q7x2.quants.codec import checked_dtype
 from q7x2.quants.kernels.choice import PLATFORMS
 from q7x2.quants.kernels.verdicts import Verdict
-from q7x2.quants.products.kernels import product_verdict
+from q7x2.quants.products.dense import product_verdict
 
 
 def assemble(

@@ -30,8 +30,7 @@ from q7x2.models.weights.assembly import (
 )
 from q7x2.models.weights.banks import ADAPTER_FACTORS, Stack, TensorSummary, tree_bytes
 from q7x2.models.weights.origin import Origin
-from q7x2.quants.array import QuantizedArray, as_floats, dequantize
-from q7x2.quants.products import is_traced
+from q7x2.quants.array import QuantizedArray, as_floats, dequantize, is_traced
 
 
 @exportable

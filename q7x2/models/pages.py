@@ -26,7 +26,7 @@ from q7x2.quants.formats import get_format
 from q7x2.quants.formats.table import byte_count
 from q7x2.quants.products.floats import Banded
 from q7x2.quants.products.matrix import Index
-from q7x2.quants.quantizers.driver import encode_traced
+from q7x2.quants.quantizers.tiles import encode_traced
 
 FLOAT_STORAGE = ("float32", "bfloat16", "float16")
 PACKED_STORAGE = ("Q8_0", "Q4_0")

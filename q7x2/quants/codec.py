@@ -32,7 +32,7 @@ def decode(blocks: ArrayLike, format: str, dtype: DTypeLike = "float32") -> Arra
 
     Example:
         ```python
-        weights = q7x2.decode(np.zeros((4, 144), np.uint8), "Q4_K")  # [4, 256]
+        weights = q7x2.quants.decode(np.zeros((4, 144), np.uint8), "Q4_K")  # [4, 256]
         ```
     """
     found = get_format(format)

@@ -8,14 +8,14 @@ import gguf
 from q7x2 import tokenizer
 from q7x2.arguments import suggestion
 from q7x2.errors import Error, SourceError, UnsupportedError
+from q7x2.io import ollama
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container, MappedFile
 from q7x2.io.gguf.layout import alignment_of, padded
 from q7x2.io.gguf.reader import plain_value
 from q7x2.io.names import EMBEDDING, layer_of
-from q7x2.io.recognising import is_mmproj, is_peft
-from q7x2.io.spellings import ollama
-from q7x2.io.spellings.prefixes import is_beside
-from q7x2.io.stored import Container, MappedFile
+from q7x2.io.sources import is_mmproj, is_peft
+from q7x2.io.spellings import is_beside
 from q7x2.lora.gguf_file import read_gguf_adapter
 from q7x2.models.families import FAMILIES
 from q7x2.reports.key_checks import chat_faults, rendering_faults, type_faults, vocabulary_faults

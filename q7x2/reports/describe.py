@@ -10,11 +10,11 @@ from typing import Any
 import q7x2
 from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container
 from q7x2.io.display import counted
 from q7x2.io.gguf.imatrix_file import is_imatrix, read_imatrix
-from q7x2.io.locating import hub_id_of, locate, open_headers
 from q7x2.io.paths import StrPath
-from q7x2.io.stored import Container
+from q7x2.io.sources import hub_id_of, locate, open_headers
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.mapping.bindings import Bindings
@@ -22,15 +22,13 @@ from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import has_tower
 from q7x2.quants.formats.table import DTYPES, is_known
 from q7x2.reports.checks import faults_of
-from q7x2.reports.finite import scan
-from q7x2.reports.guesses import guessed_facts, guessed_roles
+from q7x2.reports.facts import guessed_facts, guessed_roles, spec_facts
 from q7x2.reports.imatrix_report import ImatrixReport, report_of_imatrix
-from q7x2.reports.inventory import Item, loaded_items, stored_items, total, totals_by_format
-from q7x2.reports.layouts import spec_facts
+from q7x2.reports.inventory import Item, loaded_items, scan, stored_items, total, totals_by_format
 from q7x2.reports.model_report import ModelReport
 from q7x2.reports.towers import TowerReport, report_of_tower
 from q7x2.source import Source, open_source
-from q7x2.tokenizer.files.backend import VOCABULARY_FILES, vocabulary_file
+from q7x2.tokenizer.files import VOCABULARY_FILES, vocabulary_file
 
 
 def describe(

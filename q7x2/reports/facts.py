@@ -11,13 +11,11 @@ from itertools import groupby
 from typing import Any
 
 from q7x2.errors import ArgumentError
+from q7x2.io.container import Container
 from q7x2.io.display import counted, phrases
 from q7x2.io.names import layer_of
-from q7x2.io.stored import Container
-from q7x2.models.layers.pooling import describe_pooling
-from q7x2.models.mixers import mixer_for
-from q7x2.models.mixers.base import Mixer
-from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed
+from q7x2.models.mixer_specs import MixerSpec
+from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed, describe_pooling
 
 _CACHE_DTYPES = ("float32", "bfloat16", "Q8_0", "Q4_0")
 _GATES = {
@@ -48,7 +46,7 @@ _FOREIGN_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,6})\.")
 
 def spec_facts(spec: ModelSpec) -> dict[str, Any]:
     """The fields of a report that follow from the spec alone."""
-    mixers = [mixer_for(layer.mixer) for layer in spec.layers]
+    mixers = [layer.mixer for layer in spec.layers]
     heads, kv_heads = zip(*(mixer.head_counts for mixer in mixers), strict=True)
     routed = [layer.routed for layer in spec.layers if layer.routed]
     facts = {
@@ -62,7 +60,7 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
         "expert_count": max((part.experts for part in routed), default=0),
         "experts_per_token": max((part.chosen for part in routed), default=0),
         "output_tied": spec.tied,
-        "attention": _by_layers(spec, lambda layer: mixer_for(layer.mixer).describe()),
+        "attention": _by_layers(spec, lambda layer: layer.mixer.describe()),
         "feed_forward": _by_layers(spec, _feed_forward),
         "pooling": spec.pooling and describe_pooling(spec.pooling),
     }
@@ -80,7 +78,7 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
     }
 
 
-def _next_token_bytes(mixers: list[Mixer], held: int) -> dict[str, int]:
+def _next_token_bytes(mixers: list[MixerSpec], held: int) -> dict[str, int]:
     """What one more token adds to a cache that has `held`, in each dtype that the model can use."""
     sizes = {}
     for storage in _CACHE_DTYPES:

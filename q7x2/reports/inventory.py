@@ -12,9 +12,9 @@ import numpy as np
 import q7x2
 from q7x2 import quants
 from q7x2.errors import ArgumentError, UnsupportedError
+from q7x2.io.container import Container
 from q7x2.io.display import Row, counted, first_few, listed
 from q7x2.io.progress import progress_bar
-from q7x2.io.stored import Container
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.quants.formats.table import BLOCKS
 

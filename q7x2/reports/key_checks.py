@@ -12,10 +12,17 @@ from typing import Any
 from q7x2.arguments import suggestion
 from q7x2.errors import ArgumentError, Error, SourceError
 from q7x2.io.gguf.writer import value_types
-from q7x2.tokenizer.chat.templates import ChatTemplates
+from q7x2.io.names import GGML
 from q7x2.tokenizer.splitters import SPLITTERS
-from q7x2.tokenizer.stops import stop_tokens_from_gguf
-from q7x2.tokenizer.vocabulary import CONTROL, ENCODER_MODELS, GGML, ROLES, TEMPLATE_KEY, token_id
+from q7x2.tokenizer.templates import ChatTemplates
+from q7x2.tokenizer.vocabulary import (
+    CONTROL,
+    ENCODER_MODELS,
+    ROLES,
+    TEMPLATE_KEY,
+    stop_tokens_from_gguf,
+    token_id,
+)
 
 # Patterns of keys, in which `model.` stands for the architecture's name.
 _TYPES = {

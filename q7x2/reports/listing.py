@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from q7x2.arguments import flattened
+from q7x2.io.container import Container
 from q7x2.io.display import Row, Table
 from q7x2.io.gguf.reader import plain_value
 from q7x2.io.gguf.writer import value_types
-from q7x2.io.stored import Container
 
 Entries = dict[str, dict[str, Any]]
 

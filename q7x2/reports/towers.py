@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from q7x2.errors import Error, UnsupportedError
 from q7x2.io.display import Row, counted, phrases
-from q7x2.models.mixers import mixer_for
 from q7x2.models.vision.spec import TowerSpec
 from q7x2.quants.formats.table import is_known
 from q7x2.source import Source
@@ -68,7 +67,7 @@ def _layout(spec: TowerSpec) -> dict[str, str]:
             layer.post_norms and "before and after each branch",
             spec.clamped and "clamped projections",
         ),
-        "Attention": mixer_for(layer.mixer).describe(),
+        "Attention": layer.mixer.describe(),
         "Feed-forward": f"dense {'gated ' * dense.gated}GELU of width {dense.width:,}",
         "Projector": phrases(
             f"{spec.merge} x {spec.merge} patches {'averaged' if spec.pooled else 'joined'}",

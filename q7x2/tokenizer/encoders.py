@@ -13,12 +13,12 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders
 
 from q7x2.errors import Notes, SourceError, UnsupportedError
+from q7x2.io.names import GGML
 from q7x2.io.text import parse_json
 from q7x2.tokenizer.pipeline import RUN_OF_SPACES, Step, blaming, steps
 from q7x2.tokenizer.spelling import FAIRSEQ_TOKENS, SPACE
 from q7x2.tokenizer.vocabulary import (
     CONTROL,
-    GGML,
     NORMAL,
     SECOND_TYPE_KEY,
     UNUSED,

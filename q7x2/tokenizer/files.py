@@ -16,7 +16,7 @@ from tokenizers import pre_tokenizers as pre
 
 from q7x2.deferred import deferred
 from q7x2.errors import SourceError, UnsupportedError
-from q7x2.io.stored import MappedFile
+from q7x2.io.container import MappedFile
 from q7x2.io.text import read_json, read_text
 from q7x2.tokenizer.bpe import merges_from_scores, possible_merges
 from q7x2.tokenizer.pipeline import (

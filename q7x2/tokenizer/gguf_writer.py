@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers import models
 
 from q7x2.errors import Notes, SourceError, UnsupportedError
+from q7x2.io.names import GGML
 from q7x2.tokenizer import encoders, splitters
 from q7x2.tokenizer import vocabulary as keys
 from q7x2.tokenizer.bpe import NEWLINES
@@ -21,7 +22,7 @@ from q7x2.tokenizer.folder import (
 from q7x2.tokenizer.pipeline import Step, steps
 from q7x2.tokenizer.settings import Settings, read_templates
 from q7x2.tokenizer.spelling import BYTE_TOKEN, GEMMA4_TURN_END, SPACE
-from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, GGML, NFC_KEY, TEMPLATE_KEY
+from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, NFC_KEY, TEMPLATE_KEY
 
 MAX_VOCAB_SIZE = 1 << 24
 

@@ -10,10 +10,10 @@ import numpy as np
 from tokenizers import AddedToken
 
 from q7x2.errors import Notes, SourceError, UnsupportedError
+from q7x2.io.names import GGML
 from q7x2.tokenizer.interface import Framing
 from q7x2.tokenizer.splitters import SPLITTERS, Splitter
 
-GGML = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
 NFC_KEY = "q7x2.tokenizer.nfc"
 # The added tokens that swallow the white space before them, and after them.

@@ -166,7 +166,7 @@ def test_a_strangers_file_is_not_taken_for_the_manifest(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [(CORPUS, "after 2 chunks"), (CORPUS[5:], "anew")], ids=[0, 1]
+    ("text", "said"), [(CORPUS, "after 1 chunks"), (CORPUS[5:], "anew")], ids=[0, 1]
 )
 def test_a_stopped_imatrix_continues_on_the_same_text(
     text, said, run, folder, tmp_path, monkeypatch
@@ -175,7 +175,7 @@ def test_a_stopped_imatrix_continues_on_the_same_text(
     monkeypatch.setattr(
         "q7x2.calibration.imatrix_job.time", Mock(monotonic=count(step=100).__next__)
     )
-    interrupt_imatrix(monkeypatch, after_chunks=2)
+    interrupt_imatrix(monkeypatch, after_chunks=1)
     monkeypatch.setattr("q7x2.calibration.imatrix_job.MOST_ROUND_CHUNKS", 1)
     run(CALIBRATED, status=130)
     sample.write_text(text)
@@ -222,8 +222,9 @@ def test_shards_at_once_share_an_imatrix_and_a_manifest(run, tmp_path):
     run(CALIBRATED, "--dry-run")
     assert not (tmp_path / "gguf").exists()
     script = (
-        "import sys, q7x2.cli, q7x2.batch.running as running; collect = running.collect_streamed\n"
-        "running.collect_streamed = lambda *a, **k: print('collecting') or collect(*a, **k)\n"
+        "import sys, q7x2.cli; from q7x2.calibration.collection import Collector\n"
+        "collect = Collector.run\n"
+        "Collector.run = lambda *a, **k: print('collecting') or collect(*a, **k)\n"
         "sys.exit(q7x2.cli.main())"
     )
     command = [sys.executable, "-c", script, "batch", tmp_path / "jobs.toml", "--shard"]

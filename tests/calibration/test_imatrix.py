@@ -8,8 +8,8 @@ import pytest
 
 import q7x2
 from q7x2 import Imatrix
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.io.streaming import TensorInfo
 from tests.support.calibration import read_with_gguf
 
 RANDOM = np.random.default_rng(0)

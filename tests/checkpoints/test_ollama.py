@@ -148,7 +148,7 @@ def test_tokenizers_that_ollama_labels_otherwise(architecture, kind, changes, tm
     original = save(kind, tmp_path)
     original.add_special_tokens(["<|start_header_id|>", "<|eot_id|>"])
     original.save(str(tmp_path / "tokenizer.json"))
-    keys = {"general.architecture": architecture} | to_gguf(tmp_path, 640) | changes
+    keys = {"general.architecture": architecture} | to_gguf(tmp_path, 640, []) | changes
     keys = {key: value for key, value in keys.items() if value is not None}
     tokenizer = q7x2.load_tokenizer(written(tmp_path / "blob", keys, {}))
     for text in texts():

@@ -9,7 +9,7 @@ import pytest
 import q7x2
 from q7x2.cli import _parser, common, main
 from q7x2.conversion.calibrate import Calibration
-from q7x2.io.slices import slice_reader
+from q7x2.io.tensor import slice_reader
 from tests.support.adapters import PROJECTIONS, train_with_peft, write_adapter
 from tests.support.conversion import TOKENS, formats_of, keys_of, tensors_of
 from tests.support.encoders import add_pooling, write_encoder

@@ -127,7 +127,7 @@ def test_an_adapter_on_the_hub_is_fetched_only_by_the_real_run(tiny_llama, hub, 
 def test_a_dry_run_for_a_size_runs_no_model(wide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plain = q7x2.convert(wide, quant="Q4_K_M", dry_run=True)  # reads a few rows, to look for a grid
-    monkeypatch.setattr("q7x2.io.stored.StoredTensor.read", None)
+    monkeypatch.setattr("q7x2.io.container.StoredTensor.read", None)
     with pytest.warns(UserWarning, match="formats are a guess"):
         sized = q7x2.convert(wide, size="700KB", dry_run=True)
     assert 690_000 < sized.size <= 700_000

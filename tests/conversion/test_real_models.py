@@ -8,7 +8,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 import q7x2
-from q7x2.io.locating import locate, open_container
+from q7x2.io.sources import locate, open_container
 from tests.support.conversion import open_in_llama_cpp
 from tests.support.vocabularies import texts
 

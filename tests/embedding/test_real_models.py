@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.io.locating import locate
+from q7x2.io.sources import locate
 from tests.support.conversion import open_in_llama_cpp, run_tool
 from tests.support.encoders import reference_scores, reference_states
 

@@ -18,7 +18,7 @@ from q7x2.models.spec import ModelSpec
 from q7x2.quants.formats import GGUF_FORMATS
 from q7x2.quants.formats.table import BLOCKS
 from q7x2.reports.describe import _ACTIVATION_FORMATS
-from q7x2.reports.layouts import spec_facts
+from q7x2.reports.facts import spec_facts
 from tests.support.containers import raw_gguf, reference_gguf
 from tests.support.tiny import write_tiny_model
 
@@ -315,7 +315,7 @@ def test_inspect_never_imports_jax(tiny_routed, tmp_path):
     packed = {"w_blocks": np.zeros((4, 2, 16), np.uint8), "w_scales": np.ones((4, 2), np.uint8)}
     save_file(packed, tmp_path / "model.safetensors")
     script = """
-import sys, q7x2.recipes.recipes
+import sys, q7x2.models.recipes
 from q7x2.cli import main
 assert [main(["inspect", source]) for source in sys.argv[1:]] == [0, 0, 0]
 assert not {"jax", "ml_dtypes"} & sys.modules.keys()

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import q7x2
-from q7x2.io.locating import locate
+from q7x2.io.sources import locate
 from tests.conftest import SMOL
 from tests.support.numeric import relative_error
 

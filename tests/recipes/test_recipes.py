@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from q7x2.errors import ArgumentError, SourceError, UnsupportedError
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.io.streaming import TensorInfo
 from q7x2.models.recipes import (
     RECIPES,
     Choice,

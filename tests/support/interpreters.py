@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from q7x2.models.weights.precision import platform_of
+from q7x2.models.weights.sharding import platform_of
 from q7x2.quants.kernels import choice
 
 PLATFORMS = [pytest.param("cuda", marks=pytest.mark.newest), "tpu"]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import q7x2
-from q7x2.inference.replies import single_run
+from q7x2.inference.generation import single_run
 from q7x2.models.cache import read_cached
 from tests.support.numeric import random_tokens
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import q7x2
+from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.io.streaming import TensorInfo
 
 
 def rewritten_gguf(source, target, change):

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AxisType
 
 import q7x2
-from q7x2.models.rewinding import moved_into
+from q7x2.models.cache import moved_into
 from tests.support.hlo import executed
 from tests.support.numeric import random_tokens, relative_error
 from tests.support.on_mesh import shares

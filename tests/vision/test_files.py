@@ -11,8 +11,8 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.io.gguf.split import plan_shards, save_gguf
-from q7x2.io.streaming import TensorInfo
+from q7x2.io.container import TensorInfo
+from q7x2.io.gguf.writer import plan_shards, save_gguf
 from q7x2.models.vision.bindings import bind_tower
 from tests.support.conversion import formats_of, keys_of
 from tests.support.families import rewritten
@@ -58,7 +58,7 @@ def test_a_quantized_model_gets_a_q8_0_tower_and_no_warning(folder, paths, capsy
 
 def test_without_the_flag_the_warning_names_it(folder, paths):
     with pytest.warns(UserWarning, match="Left out.*vision_model.*--mmproj OUT"):
-        assert "mmproj" not in q7x2.convert(folder, paths[0], "F32").to_dict()
+        assert q7x2.convert(folder, paths[0], "F32").to_dict()["mmproj"] is None
 
 
 def test_both_files_appear_or_neither(folder, tiny_llama, paths, tmp_path):
@@ -69,7 +69,7 @@ def test_both_files_appear_or_neither(folder, tiny_llama, paths, tmp_path):
         (folder, paths[0], "two outputs"),
         (folder, tmp_path / "absent/mmproj.gguf", "create the folder"),
         (folder, broken / "config.json", "already exists"),
-        (folder, True, "mmproj is the path"),
+        (folder, True, "mmproj is a path"),
     ]:
         with pytest.raises(q7x2.Error, match=message):
             q7x2.convert(source, paths[0], "F32", mmproj=mmproj)

@@ -11,8 +11,8 @@ import transformers
 
 import q7x2
 from q7x2.cli import main
-from q7x2.inference.image_prompts import _encoded
-from q7x2.io.locating import locate
+from q7x2.inference.prompts import _encoded
+from q7x2.io.sources import locate
 from q7x2.models.vision.images import layout_of, read_image
 from tests.support.conversion import keys_of, run_tool, tensors_of
 from tests.support.families import assert_same_model

@@ -22,7 +22,7 @@ from q7x2.conversion.metadata import COMMIT_KEY, HUB
 from q7x2.io.display import in_units, one_line
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.hub import HubId
-from q7x2.io.locating import open_container
+from q7x2.io.sources import open_container
 
 _WORD = re.compile(r"\w[\w .:/+#?=%&-]{0,200}")
 _MARKUP = re.compile(r"[\\`*\[\]()|#!~$:@{}]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)

@@ -9,7 +9,7 @@ from q7x2.calibration.self_text import SELF
 from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.errors import Error, OutputError
-from q7x2.io.locating import locate
+from q7x2.io.sources import locate
 
 _NAMED_FILES = {"lora": "the adapter", "plan": "the plan", "chat_template": "the template"}
 

@@ -27,9 +27,9 @@ from q7x2.io import resume
 from q7x2.io.atomic import atomic_write, check_target, move_files, reported
 from q7x2.io.gguf.layout import MAGIC, SHARD_NAME
 from q7x2.io.gguf.reader import open_gguf
+from q7x2.io.interrupts import cleaning_up, uninterrupted
 from q7x2.io.paths import reading
 from q7x2.io.resume import Identity, fingerprint, identify, stamp
-from q7x2.io.stopping import cleaning_up, uninterrupted
 from q7x2.io.text import json_bytes, read_json
 
 Record = dict[str, Any]

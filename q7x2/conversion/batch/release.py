@@ -21,7 +21,7 @@ from q7x2.reports.checks import faults_of
 from q7x2.reports.describe import report_of_source
 from q7x2.source import open_source
 
-plotting = deferred("q7x2.batch.plotting")  # it needs matplotlib
+plotting = deferred("q7x2.conversion.batch.plotting")  # it needs matplotlib
 
 
 def check_can_release(jobs: Sequence[Job], *, overwrite: bool) -> None:

@@ -2,7 +2,7 @@
 
 from q7x2.io.names import in_layer
 from q7x2.io.settings import Settings
-from q7x2.io.spellings.encoders import ROBERTAS
+from q7x2.io.spellings import ROBERTAS
 from q7x2.models.mapping import common, encoder
 from q7x2.models.mapping.encoder import layer_rule
 from q7x2.models.mapping.family import Family, Has

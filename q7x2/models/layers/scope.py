@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from q7x2.models.taps import Request, Site, Taps
 from q7x2.models.weights.banks import Stack
-from q7x2.quants.products.heads import head_product
+from q7x2.quants.products.experts import head_product
 from q7x2.quants.products.matrix import Index
 
 

@@ -15,12 +15,12 @@ import numpy as np
 from q7x2 import tokenizer
 from q7x2.errors import Notes, SourceError
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container, StoredTensor
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.names import layer_of
-from q7x2.io.recognising import check_is_model
 from q7x2.io.settings import Settings
+from q7x2.io.sources import check_is_model
 from q7x2.io.spellings import Standard, standardized
-from q7x2.io.stored import Container, StoredTensor
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config, family_of_gguf

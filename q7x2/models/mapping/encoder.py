@@ -7,7 +7,7 @@ from typing import Any
 from q7x2.errors import UnsupportedError
 from q7x2.io.names import in_layer
 from q7x2.io.settings import Settings
-from q7x2.io.spellings.encoders import first_position, scores_texts
+from q7x2.io.spellings import first_position, is_sequence_classifier
 from q7x2.models.mapping import common, pooling
 from q7x2.models.mapping.family import Config, Has, Key, Rule
 from q7x2.models.spec import Activation, Attention, Dense, Encoder, LayerSpec, ModelSpec
@@ -78,7 +78,7 @@ def derived_keys(config: Settings, **required: str | bool) -> dict[str, Any]:
         TOKEN_TYPES: config.count("type_vocab_size", least=0),
         _ACTIVATION: None if activation == "gelu" else activation,
     }
-    if scores_texts(config):
+    if is_sequence_classifier(config):
         keys |= {pooling.TYPE: pooling.RANK, pooling.LABELS: _labels(config)}
     return keys
 
@@ -92,7 +92,7 @@ def _labels(config: Settings) -> list[str]:
 def promised(config: Settings, *projections: str) -> list[str]:
     """The biases of the norms and of `projections`, any token types, and a reranker's head."""
     biases = [f"*{name}.bias" for name in (*_NORMS, *projections)]
-    head = ["cls*.weight", "cls*.bias"] if scores_texts(config) else []
+    head = ["cls*.weight", "cls*.bias"] if is_sequence_classifier(config) else []
     types = ["token_types.weight"] if config.count("type_vocab_size", least=0) else []
     return biases + types + head
 

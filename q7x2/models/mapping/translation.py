@@ -11,8 +11,7 @@ from q7x2 import quants
 from q7x2.deferred import jax, jnp
 from q7x2.errors import UnsupportedError
 from q7x2.io.names import in_layer, layer_of
-from q7x2.io.slices import Sliceable
-from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Tensor, Values
+from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Sliceable, Tensor, Values
 from q7x2.models.mapping.family import Rule, Selection
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.tensor_spec import TensorSpec

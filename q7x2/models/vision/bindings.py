@@ -8,11 +8,11 @@ from pathlib import Path
 
 from q7x2.errors import Notes, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.recognising import is_mmproj
 from q7x2.io.settings import Settings
+from q7x2.io.sources import is_mmproj
 from q7x2.io.spellings import Standard
-from q7x2.io.stored import Container
 from q7x2.io.text import read_json
 from q7x2.models.families import family_of_config
 from q7x2.models.mapping.bindings import Bindings

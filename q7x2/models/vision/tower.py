@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree import static
 
 from q7x2.errors import ArgumentError
 from q7x2.io.tensor import Tensor
@@ -39,9 +40,8 @@ from q7x2.models.vision.spec import (
     frame_names,
     tensors_outside_layers,
 )
-from q7x2.models.weights.banks import Stack, static, tree_bytes
-from q7x2.models.weights.precision import Prepare, unchanged
-from q7x2.models.weights.stacking import build_stack
+from q7x2.models.weights.assembly import Prepare, build_stack, unchanged
+from q7x2.models.weights.banks import Stack, tree_bytes
 from q7x2.quants.products.matrix import Index
 
 

@@ -20,8 +20,8 @@ from q7x2.exporting import exportable
 from q7x2.io.names import in_layer
 from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.weights.sharding import Split
-from q7x2.quants.array import QuantizedArray, dequantize, holds_floats, take_rows
-from q7x2.quants.products import look_up
+from q7x2.quants.array import QuantizedArray, dequantize, look_up, take_rows
+from q7x2.quants.layout import holds_floats
 from q7x2.quants.products.dense import product
 from q7x2.quants.products.experts import expert_product
 from q7x2.quants.products.matrix import Index, Matrix

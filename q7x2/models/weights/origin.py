@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from q7x2.errors import ArgumentError, SourceError
-from q7x2.io.stored import Container
+from q7x2.io.container import Container
 from q7x2.models.spec import ModelSpec
 
 _REMEDY = "Name the source whose tokenizer and keys it should have: source=..."

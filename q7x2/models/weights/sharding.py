@@ -20,8 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from q7x2.errors import ArgumentError
-from q7x2.quants.array import QuantizedArray
-from q7x2.quants.products import look_up
+from q7x2.quants.array import QuantizedArray, look_up
 
 DATA, EXPERT = "data", "expert"
 
