@@ -85,7 +85,7 @@ nav:
       - internals/engine.md
       - internals/kernels.md
       - internals/quantizers.md
-      - internals/streams.md
+      - internals/runner.md
       - internals/adding-a-format.md
       - internals/adding-a-family.md
       - internals/adding-a-mixer.md

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.conversion import measure
 from benchmarks.scaling import tokenizer_keys
 from benchmarks.synthetic import CONFIGS, random_model, write_model
-from q7x2.calibration.rounding import SHRINKAGES
+from q7x2.calibration.feedback import SHRINKAGES
 from q7x2.conversion.calibrate import (
     CHUNK_TOKENS,
     SENSITIVITY_CHUNKS,

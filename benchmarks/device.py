@@ -20,7 +20,7 @@ import q7x2
 from benchmarks.limits import active_weights, seconds
 from benchmarks.synthetic import CONFIGS, random_model, random_tensor
 from q7x2.inference.speed import measure_speed
-from q7x2.models.loading import activation_dtype, assemble
+from q7x2.models.assemble import activation_dtype, assemble
 from q7x2.quants.quantizers.catalog import QUANTIZERS
 from tests.support.cases import CASES, SIZES
 from tests.support.numeric import relative_error

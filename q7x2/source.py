@@ -18,8 +18,7 @@ from q7x2.io.sources import is_gguf, locate, open_container, open_headers
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, check_adapter_mark, for_another_model, with_adapter
 from q7x2.lora.gguf_file import read_gguf_adapter
-from q7x2.lora.peft import open_adapter, read_peft
-from q7x2.lora.peft_mapping import peft_adapter
+from q7x2.lora.peft import open_adapter, peft_adapter, read_peft
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import bind_tower

@@ -23,7 +23,7 @@ from benchmarks.synthetic import CONFIGS, random_model
 from q7x2 import xla
 from q7x2.inference import decode_loop as loop
 from q7x2.inference.sampling import Sampler
-from q7x2.models.loading import assemble
+from q7x2.models.assemble import assemble
 from q7x2.models.mixers import mixer_for
 from q7x2.models.weights import assembly as stacking
 from q7x2.quants.formats.table import byte_count

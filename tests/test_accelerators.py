@@ -13,7 +13,7 @@ import q7x2
 from benchmarks import device
 from benchmarks.synthetic import random_model, random_tensor
 from q7x2.inference import scheduler as driver
-from q7x2.models.loading import assemble
+from q7x2.models.assemble import assemble
 from q7x2.models.mixers import attention_xla as attend
 from q7x2.quants.products import experts
 from tests.support.blocks import expected_values, tame_blocks

@@ -16,10 +16,9 @@ from jax import Array
 from q7x2 import xla
 from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch, TokenValues, scratch_array
-from q7x2.inference.divergence import compared, tile_logits
-from q7x2.inference.experts import Routing
+from q7x2.inference.evaluation import compared, tile_logits
 from q7x2.inference.parts import Part, Rows, finish, pulled_back
-from q7x2.inference.runner import BoundLayer, LayerInput, Runner
+from q7x2.inference.runner import BoundLayer, LayerInput, Routing, Runner
 from q7x2.inference.streaming import LayerWeights, StreamedModel, embed_rows
 from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar

@@ -16,8 +16,8 @@ from q7x2.inference.batches import scratch_array
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor, slice_reader
+from q7x2.models.assemble import alike_layers, outer_tensors, weight_count
 from q7x2.models.expected import expected_in_layer, expected_outside_layers
-from q7x2.models.loading import alike_layers, outer_tensors, weight_count
 from q7x2.models.recipes import is_quantizable
 from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.banks import Bank, Stack

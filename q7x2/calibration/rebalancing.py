@@ -1,35 +1,32 @@
-"""Rebalancing a model: rotations of its residual stream and value heads, before any `scales`.
+"""Where a model's weights can change without changing its function, and the rotations that do so.
 
 A rotation turns a few large weights among many small ones into weights of like size. If a matrix
-writes `R @ x` instead of `x`, those that read it must have their rows multiplied by `R` too.
+writes `R @ x` instead of `x`, those that read it must have their rows multiplied by `R` too. A
+change is made when its tensor is read. `scales` follow the rotations.
 """
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.fft
 
-from q7x2.calibration.links import (
-    branches,
-    can_rotate_stream,
-    changed,
-    head_link,
-    links_in_layer,
-    tensor_names,
-    with_inputs,
-    with_outputs,
-)
 from q7x2.errors import ArgumentError
 from q7x2.io.gguf.rebalanced import KEY
 from q7x2.io.names import in_draft_layers, in_layer
 from q7x2.io.spellings import is_beside
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 from q7x2.models.mapping.bindings import Bindings
-from q7x2.models.spec import ModelSpec
+from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed
 from q7x2.models.vision.spec import TowerSpec
-from q7x2.models.weights.tensor_spec import Link
+from q7x2.models.weights.tensor_spec import Link, Wiring
+
+# Maps float32 values `[..., channels]` to new ones. For experts, the values are `[n, channels]` or
+# `[experts, n, channels]`, and the second argument is the experts' index. Otherwise that is None.
+Change = Callable[[np.ndarray, Any], np.ndarray]
+SLAB_WEIGHTS = 1 << 22  # that are changed at once when a whole tensor is read
 
 
 class Rebalancing:
@@ -134,3 +131,155 @@ def writing_rotated(tensors: Mapping[str, Tensor], module: str) -> dict[str, Ten
 
 def _rotate_behind_norm(gains: Tensor, values: np.ndarray, _: object) -> np.ndarray:
     return rotate(values * gains.floats().astype(np.float32), size=values.shape[-1])
+
+
+def links_in_layer(layer: LayerSpec, number: int) -> list[Link]:
+    """The links of one layer, under full names."""
+    links = []
+    for norm, branch in branches(layer).items():
+        if not layer.norms_after:  # otherwise the norm's output is also the residual stream
+            links.append(Link(norm, branch.inputs, (1, 1, layer.width)))
+        links += branch.links
+    return [
+        link._replace(
+            source=in_layer(number, link.source),
+            readers=tuple(in_layer(number, reader) for reader in link.readers),
+        )
+        for link in links
+    ]
+
+
+def head_link(spec: ModelSpec) -> Link | None:
+    """From the final norm to the head, if that matrix has no other use."""
+    if spec.tied or spec.encoder is not None or spec.pooling is not None:
+        return None
+    return Link(spec.final_norm, ("output",), (1, 1, spec.width))
+
+
+def can_rotate_stream(spec: ModelSpec) -> bool:
+    """Whether only matrices write to the residual stream, and only RMS norms read it.
+
+    A rotation passes such a norm once its weights are moved into the matrices behind it. It does
+    not pass a norm at the end of a branch, and a tied head cannot take the final norm's weights.
+    """
+    return head_link(spec) is not None and all(
+        layer.norm == "rms"
+        and not (layer.norms_after or layer.post_norms or layer.side_width)
+        and not (layer.dense and layer.routed)
+        and layer.mixer.wiring() is not None
+        for layer in spec.layers
+    )
+
+
+def branches(layer: LayerSpec) -> dict[str, Wiring]:
+    """The parts of a layer whose wiring is known, by the name of the norm before each."""
+    found = {}
+    if (mixer := layer.mixer.wiring()) is not None:
+        found["attn_norm"] = mixer
+    if layer.dense:
+        found[layer.ffn_norm] = _dense(layer.dense)
+    if layer.routed and layer.dense:  # the router then has a norm of its own
+        found["pre_ffw_norm_2"] = _experts(layer.routed)
+    elif layer.routed:
+        found[layer.ffn_norm] = _routed(layer.routed)
+    return found
+
+
+def _dense(spec: Dense, suffix: str = "") -> Wiring:
+    gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
+    if not spec.gated:  # its hidden channels pass through the activation
+        return Wiring((up,), (down,))
+    return _gated(spec, (up,) if spec.fused else (gate, up), down)
+
+
+def _experts(spec: Routed) -> Wiring:
+    inputs = ("ffn_gate_up_exps",) if spec.fused else ("ffn_gate_exps", "ffn_up_exps")
+    return _gated(spec, inputs, "ffn_down_exps")
+
+
+def _routed(spec: Routed) -> Wiring:
+    inputs, outputs, links = _experts(spec)
+    inputs += ("ffn_gate_inp",)
+    if spec.shared:
+        shared = _dense(spec.shared, "_shexp")
+        inputs += shared.inputs + (("ffn_gate_inp_shexp",) if spec.shared_gate else ())
+        outputs, links = outputs + shared.outputs, links + shared.links
+    return Wiring(inputs, outputs, links)
+
+
+def _gated(spec: Dense | Routed, inputs: tuple[str, ...], down: str) -> Wiring:
+    """`down(activation(gate) * up)` is linear in the rows of `up`, the last of `inputs`."""
+    if spec.activation == "clamped_silu":  # which clamps those rows too
+        return Wiring(inputs, (down,))
+    first_row = spec.width if spec.fused else 0
+    return Wiring(inputs, (down,), (Link(inputs[-1], (down,), (1, 1, spec.width), first_row),))
+
+
+def changed(
+    tensors: Mapping[str, Tensor], link: Link, at_source: Change, at_readers: Change
+) -> dict[str, Tensor]:
+    """The tensors at both ends of a link, with its channels changed."""
+    heads, _, size = link.shape
+    rows = slice(link.first_row, link.first_row + heads * size)
+    sources = {
+        name: with_outputs(name, tensors[name], at_source, rows)
+        for name in tensor_names(link.source, tensors)
+    }
+    names = (f"{reader}.weight" for reader in link.readers)
+    return sources | {name: with_inputs(name, tensors[name], at_readers) for name in names}
+
+
+def tensor_names(module: str, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """A norm's or a projection's weight, and its bias if it has one."""
+    return (name for name in (f"{module}.weight", f"{module}.bias") if name in tensors)
+
+
+def with_inputs(name: str, tensor: Tensor, change: Change) -> Tensor:
+    """The tensor with `change` applied to each of its rows."""
+    if len(tensor.shape) == 1:
+        return _whole(tensor, lambda values: change(values, None))
+    has_experts = _has_experts(name)
+    return _in_slices(tensor, lambda values, index: change(values, index if has_experts else None))
+
+
+def with_outputs(name: str, tensor: Tensor, change: Change, rows: slice = slice(None)) -> Tensor:
+    """The tensor with `change` applied across its `rows`. A norm or a bias counts as one column."""
+    is_vector = name.endswith(".bias") or "_norm" in name
+    columns = 1 if is_vector else tensor.shape[-1]
+
+    def apply(values: np.ndarray, experts: Any = None) -> np.ndarray:
+        leading = () if experts is None or isinstance(experts, int | np.integer) else (len(values),)
+        channels = values.reshape(*leading, -1, columns)[..., rows, :].mT  # a view of `values`
+        channels[...] = change(channels, experts)
+        return values
+
+    return _in_slices(tensor, apply) if _has_experts(name) else _whole(tensor, apply)
+
+
+def _has_experts(name: str) -> bool:
+    return "_exps." in name
+
+
+def _whole(tensor: Tensor, apply: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+    return Tensor("F32", tensor.shape, lambda: apply(_own_copy(tensor.floats())), tensor.sources)
+
+
+def _in_slices(tensor: Tensor, apply: Change) -> Tensor:
+    """For a change that treats each slice of the first axis alone, so that few need be held."""
+
+    def open_reader() -> SliceReader:
+        read = slice_reader(tensor)
+        return lambda index: apply(_own_copy(read(index)), index)
+
+    def read_whole() -> np.ndarray:
+        values, read = np.empty(tensor.shape, np.float32), open_reader()
+        step = max(1, SLAB_WEIGHTS // values[0].size)
+        for start in range(0, len(values), step):
+            values[start : start + step] = read(slice(start, start + step))
+        return values
+
+    return Tensor("F32", tensor.shape, Sliceable(read_whole, open_reader), tensor.sources)
+
+
+def _own_copy(values: np.ndarray) -> np.ndarray:
+    return np.array(values, np.float32, order="C")

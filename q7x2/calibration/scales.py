@@ -18,7 +18,7 @@ from jax import Array
 from q7x2 import xla
 from q7x2.calibration.backward import backward, check_gradient
 from q7x2.calibration.hessians import sum_hessians
-from q7x2.calibration.links import changed
+from q7x2.calibration.rebalancing import changed
 from q7x2.calibration.sensitivity import Fisher, adding_fisher, read_rows
 from q7x2.inference.batches import Batch
 from q7x2.inference.streaming import StreamedModel

@@ -44,6 +44,13 @@ DEFAULT_CHUNKS = 32
 SAMPLE_TOKENS = 256  # many short samples vary more than a few long ones, and cost less
 MIN_P = 0.005  # drops only the very unlikely tokens, after which small models write nonsense
 
+MOST_ROWS = 256  # texts that share each pass over the weights
+LAYER_CACHE_BYTES = 256 << 20  # fewer do, if one layer's cache would take more than this
+CACHE_BYTES = 512 << 20  # or if all the caches would exceed both this and the weights
+HEAD_ROWS = 32  # have their logits in memory at once
+DEVICE_SHARE = 0.8  # of an accelerator's memory that the weights and the caches may fill
+_STORAGE = "bfloat16"
+
 
 def check_can_write(spec: ModelSpec) -> None:
     """Refuse a model that gives no next token."""
@@ -90,14 +97,6 @@ def _prompts(tokenizer: Tokenizer) -> list[list[int]]:
         else:
             prompts.append(tokenizer.encode_chat([{"role": "user", "content": question}]))
     return [prompt for prompt in prompts if prompt]
-
-
-MOST_ROWS = 256  # texts that share each pass over the weights
-LAYER_CACHE_BYTES = 256 << 20  # fewer do, if one layer's cache would take more than this
-CACHE_BYTES = 512 << 20  # or if all the caches would exceed both this and the weights
-HEAD_ROWS = 32  # have their logits in memory at once
-DEVICE_SHARE = 0.8  # of an accelerator's memory that the weights and the caches may fill
-_STORAGE = "bfloat16"
 
 
 def sample_texts(

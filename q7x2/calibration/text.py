@@ -16,6 +16,7 @@ from q7x2.errors import ArgumentError, SourceError, naming_place, warn
 from q7x2.io.paths import StrPath
 from q7x2.io.text import BLOCK_BYTES, text_blocks
 from q7x2.tokenizer import Tokenizer
+from q7x2.tokenizer.interface import check_tokenizer
 
 _SMALL_TEXT_BYTES = 2 << 20  # `spread_chunks` tokenizes up to this much whole, in a few seconds
 _LEAST_KEPT_BYTES = 256 << 10  # of a larger text
@@ -53,8 +54,7 @@ def text_chunks(
         chunks = q7x2.text_chunks(tokenizer, "wiki.test.txt", ctx=512, count=8)  # [8, 512]
         ```
     """
-    if not isinstance(tokenizer, Tokenizer):
-        raise ArgumentError(f"Expected a q7x2.Tokenizer, not {type(tokenizer).__name__}.")
+    check_tokenizer(tokenizer)
     files = as_list(paths)
     if not files or not all(isinstance(path, str | os.PathLike) for path in files):
         raise ArgumentError("Give the paths of one or more text files.")

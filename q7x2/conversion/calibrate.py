@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 import q7x2
+from q7x2.calibration.feedback import first_tokens, quantize_layers
 from q7x2.calibration.images import image_batches
-from q7x2.calibration.layerwise import first_tokens, quantize_layers
 from q7x2.calibration.scales import measure_scales, with_scales
 from q7x2.calibration.self_text import DEFAULT_CHUNKS, SELF, own_chunks
 from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
@@ -23,7 +23,7 @@ from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.options import MIN_CHUNKS, Sample
 from q7x2.errors import ArgumentError, warn
 from q7x2.inference.batches import Batch, in_batches
-from q7x2.inference.divergence import mean_divergence
+from q7x2.inference.evaluation import mean_divergence
 from q7x2.inference.load import open_streamed
 from q7x2.inference.streaming import StreamedModel, StreamedTower
 from q7x2.io.gguf import rebalanced

@@ -20,7 +20,7 @@ from q7x2.io.spellings import has_shifted_norms, is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import merged
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors
-from q7x2.lora.peft_mapping import peft_factors
+from q7x2.lora.peft import peft_factors
 from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.mapping.translation import layer_spec_of

@@ -9,9 +9,9 @@ from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.calibrate import Calibration
 from q7x2.conversion.estimate import check_room, disk_needs, estimate
 from q7x2.conversion.inputs import Inputs, read_inputs
+from q7x2.conversion.metadata import Overrides
 from q7x2.conversion.mmproj import plan_mmproj
 from q7x2.conversion.options import Options, TensorTypes
-from q7x2.conversion.overrides import Overrides
 from q7x2.conversion.plan import Plan, make_plan
 from q7x2.conversion.plan_file import check_plan_target, write_plan
 from q7x2.conversion.write import Conversion, summarize, write_files

@@ -29,6 +29,23 @@ from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, TEMPLATE_KEY
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # followed by a tensor's name
 
+_ROLES = {"bos": "bos", "eos": "eos", "pad": "padding"}  # their names in config.json and in GGUF
+# The files that are copied as they are, when the source is a folder.
+_COPIED = (
+    "tokenizer*.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+
 
 def write_floats(
     source: StrPath, path: StrPath, dtype: str, *, overwrite: bool = False, progress: bool = False
@@ -97,24 +114,6 @@ def _in_original_shape(name: str, tensor: Tensor, checkpoint: Checkpoint) -> Ten
 def _format_for(tensor: Tensor, dtype: str) -> str:
     is_float = tensor.format in (*FLOAT_FORMATS, "F64") or tensor.format.startswith("F8")
     return PLAIN_FORMATS[dtype] if tensor.is_quantized or is_float else tensor.format
-
-
-_ROLES = {"bos": "bos", "eos": "eos", "pad": "padding"}  # their names in config.json and in GGUF
-# The files that are copied as they are, when the source is a folder.
-_COPIED = (
-    "tokenizer*.json",
-    "tokenizer.model",
-    "tekken.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "sentencepiece.bpe.model",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-)
 
 
 def write_folder(

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from q7x2.calibration.feedback import HESSIAN_VALUES
 from q7x2.calibration.hessians import has_row_feedback
-from q7x2.calibration.links import SLAB_WEIGHTS
-from q7x2.calibration.rounding import HESSIAN_VALUES
+from q7x2.calibration.rebalancing import SLAB_WEIGHTS
 from q7x2.calibration.self_text import (
     SAMPLE_TOKENS,
     check_can_write,

@@ -12,8 +12,8 @@ from q7x2.conversion.contents import (
     in_newer_layout,
     read_contents,
 )
+from q7x2.conversion.metadata import Value, overridden
 from q7x2.conversion.options import Options
-from q7x2.conversion.overrides import Value, overridden
 from q7x2.errors import ArgumentError, Notes, UnsupportedError
 from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
@@ -23,8 +23,7 @@ from q7x2.io.tensor import FLOAT_FORMATS
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.recipes import get_recipe
 from q7x2.models.vision.spec import TowerSpec
-from q7x2.reports.checks import header_faults
-from q7x2.reports.key_checks import chat_faults
+from q7x2.reports.checks import chat_faults, header_faults
 from q7x2.source import Source
 
 

@@ -1,20 +1,26 @@
-"""The `general.*` keys: a model's name, sampling defaults, licence, base models and commit."""
+"""The keys that describe a model, such as its name and origin, and a user's overrides."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import yaml
+from gguf import GGUFValueType
 
-from q7x2.errors import Notes, SourceError
+from q7x2.arguments import as_list, suggestion
+from q7x2.errors import ArgumentError, Notes, SourceError
+from q7x2.io.gguf import rebalanced
+from q7x2.io.gguf.layout import VALUE_DTYPES
+from q7x2.io.gguf.writer import value_types
 from q7x2.io.hub import CARD, HubId, origin_of
 from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json, read_text
+from q7x2.reports.checks import usual_type
 from q7x2.source import Source
 
 # Fields of generation_config.json, and their GGUF keys and types.
@@ -41,6 +47,22 @@ _WITHOUT_KEY = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "presence_penalty", "frequency_penalty"), 0),
     **dict.fromkeys(("typical_p", "num_beams", "guidance_scale"), 1),
 }
+
+HUB = "https://huggingface.co/"
+BASE_MODEL_KEYS = "general.base_model."  # a prefix
+_LICENSE_KEYS = "general.license"  # a prefix
+COMMIT_KEY = "q7x2.source.commit"
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
+# Fields of the model card, and their GGUF keys.
+_CARD_TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+_CARD_LISTS = {"tags": "tags", "language": "languages"}
+# `hf download --local-dir` notes each file's commit on the first line of a file like this.
+_DOWNLOAD_NOTE = ".cache/huggingface/download/{}.metadata"
+Value = bool | int | float | str
+Overrides = Mapping[str, Value] | Iterable[str]
+_SPELLED = re.compile(r"\s*([^=]*?)\s*=\s*(int|float|bool|str):(.*)", re.DOTALL)
+_KEY = re.compile(r"[!-~]{1,1000}")  # ASCII without spaces
+_FIXED = ("general.architecture", "general.alignment", "split.", "q7x2.quantize.", rebalanced.KEY)
 
 
 def general_keys(folder: Path, tensors: Mapping[str, Tensor], notes: Notes) -> dict[str, Any]:
@@ -70,19 +92,6 @@ def _sampling_keys(path: Path, notes: Notes) -> dict[str, Any]:
     if isinstance(order := config.get("sequence"), str):
         keys["sampling.sequence"] = order
     return keys
-
-
-HUB = "https://huggingface.co/"
-BASE_MODEL_KEYS = "general.base_model."  # a prefix
-_LICENSE_KEYS = "general.license"  # a prefix
-COMMIT_KEY = "q7x2.source.commit"
-
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
-# Fields of the model card, and their GGUF keys.
-_CARD_TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
-_CARD_LISTS = {"tags": "tags", "language": "languages"}
-# `hf download --local-dir` notes each file's commit on the first line of a file like this.
-_DOWNLOAD_NOTE = ".cache/huggingface/download/{}.metadata"
 
 
 def origin_keys(folder: Path, notes: Notes, config: str = "config.json") -> dict[str, Any]:
@@ -154,3 +163,67 @@ def _front_matter(path: Path, notes: Notes) -> Mapping[str, Any]:
 def _texts(card: Mapping[str, Any], field: str) -> list[str]:
     values = card[field] if isinstance(card.get(field), list) else [card.get(field)]
     return list(dict.fromkeys(value for value in values if value and isinstance(value, str)))
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Value]:
+    """Values by key, from a mapping or from texts such as `general.name=str:My model`."""
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_pair, as_list(overrides))
+    values: dict[str, Value] = {}
+    for key, given in pairs:
+        value = given.item() if isinstance(given, np.generic) else given
+        if not (isinstance(key, str) and _KEY.fullmatch(key)):
+            raise ArgumentError(f"{key!r:.80} is not a key. Keys are like general.name.")
+        if key.startswith(_FIXED):
+            raise ArgumentError(f"{key} says how the file is made, so it cannot be overridden.")
+        if not isinstance(value, Value) or (isinstance(value, float) and not math.isfinite(value)):
+            raise ArgumentError(f"{key} needs an int, a float, a bool or a str, not {value!r:.60}.")
+        if values.setdefault(key, value) != value:
+            raise ArgumentError(f"{key} is given two values. Remove one.")
+    return values
+
+
+def overridden(
+    metadata: Mapping[str, Any], values: Mapping[str, Value], notes: Notes
+) -> dict[str, Any]:
+    """`metadata` with `values`, each in the type that llama.cpp reads, or else that the key had."""
+    result = dict(metadata)
+    for key, value in values.items():
+        wanted = usual_type(key, str(metadata.get("general.architecture")))
+        if key in metadata:
+            wanted = wanted or value_types(metadata[key])[0]
+        elif wanted is None and (hint := suggestion(key, metadata)):
+            notes.append(f"The model has no key {key}, so it is added.{hint}")
+        result[key] = value if wanted is None else _typed(key, value, wanted)
+    return result
+
+
+def _pair(text: object) -> tuple[str, Value]:
+    if not isinstance(text, str) or not (match := _SPELLED.fullmatch(text)):
+        raise ArgumentError(
+            f"{text!r:.80} is not KEY=TYPE:VALUE with the type int, float, bool or str, such as "
+            "tokenizer.ggml.eos_token_id=int:2."
+        )
+    key, kind, value = match.groups()
+    try:
+        if kind == "bool":
+            return key, {"true": True, "false": False}[value.strip().lower()]
+        return key, int(value) if kind == "int" else float(value) if kind == "float" else value
+    except (KeyError, ValueError):
+        raise ArgumentError(f"{key:.100} is given {value!r:.60}, which is no {kind}.") from None
+
+
+def _typed(key: str, value: Value, wanted: str) -> Any:
+    if wanted == "ARRAY":
+        raise ArgumentError(f"{key} is an array, and only single values can be overridden.")
+    dtype = VALUE_DTYPES.get(GGUFValueType[wanted])
+    kind = str if dtype is None else type(dtype.type().item())
+    if type(value) is not kind:
+        raise ArgumentError(
+            f"{key} has the type {kind.__name__} ({wanted}), but is given the "
+            f"{type(value).__name__} {value!r:.60}. Write it as {key}={kind.__name__}:VALUE."
+        )
+    try:
+        with np.errstate(over="raise"):
+            return value if dtype is None else dtype.type(value)
+    except (OverflowError, FloatingPointError):
+        raise ArgumentError(f"{key} is {wanted}, which cannot hold {value!r:.60}.") from None

@@ -10,7 +10,7 @@ from typing import Any
 from q7x2.arguments import as_list, checked_count
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.calibration.self_text import SELF
-from q7x2.conversion.overrides import Value, parse_overrides
+from q7x2.conversion.metadata import Value, parse_overrides
 from q7x2.conversion.sizes import byte_budget, parse_size
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.paths import StrPath, expand_home, failed_download, reading

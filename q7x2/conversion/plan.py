@@ -13,18 +13,20 @@ from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion import repack
 from q7x2.conversion.calibrate import CALIBRATION_KEYS, Calibration, calibration_keys
 from q7x2.conversion.contents import Contents
-from q7x2.conversion.formats import choose, is_storable, storable_formats
-from q7x2.conversion.grids import GRID_FORMAT, grid_notes, trained_grids
-from q7x2.conversion.importance import (
+from q7x2.conversion.formats import (
     IMATRIX_KEYS,
     check_importance,
+    choose,
     fitted_importance,
     imatrix_keys,
+    is_storable,
     sparing_drafts,
+    storable_formats,
 )
 from q7x2.conversion.inputs import Inputs
+from q7x2.conversion.metadata import overridden
 from q7x2.conversion.options import Options
-from q7x2.conversion.overrides import overridden
+from q7x2.conversion.repack import GRID_FORMAT, grid_notes, trained_grids
 from q7x2.conversion.write import plan_files, summarize
 from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf import rebalanced

@@ -1,14 +1,17 @@
-"""Repacking: moving quantized safetensors into GGUF's blocks, with no value changed."""
+"""Weights that go into GGUF's blocks unharmed: quantized safetensors, and floats on a Q4_0 grid."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
-from q7x2.errors import UnsupportedError
-from q7x2.io.tensor import Tensor
+from q7x2.conversion.plan_file import matrices
+from q7x2.errors import Notes, UnsupportedError
+from q7x2.io.tensor import FLOAT_FORMATS, Tensor, slice_reader
 from q7x2.quants.array import split_gain
 from q7x2.quants.formats.foreign import may_be_q4_0
 from q7x2.quants.formats.table import BLOCKS
+from q7x2.quants.quantizers.grids import BLOCK, encode_on_grid, is_on_grid
 
 # The architectures whose `.scale` tensors llama.cpp b8646 applies rightly, if there is no bias.
 _SCALED_IN_OLD_BUILDS = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
@@ -18,6 +21,9 @@ _WITHOUT_SCALE = (
     *("inp_gate", "proj", "ssm_ba", "in_proj", "out_proj"),
     *("attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_v_b"),
 )
+
+GRID_FORMAT = "Q4_0"
+SAMPLE_WEIGHTS = 1 << 14
 
 
 def gguf_equivalents(
@@ -111,3 +117,52 @@ def _with_scale_beside(
         product = scale if own_scale is None else scale * own_scale.floats()
         result[_scale_name(name)] = Tensor("F32", scale.shape, lambda: product, tensor.sources)
     return result
+
+
+def trained_grids(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The float matrices that lie on a Q4_0 grid, in Q4_0.
+
+    Few models have any. So the others are read only if the first `ffn_down` is one.
+    """
+    floats = {
+        name: tensor
+        for name in matrices(tensors)
+        if (tensor := tensors[name]).format in FLOAT_FORMATS and tensor.shape[-1] % BLOCK == 0
+    }
+    witness = next((tensor for name, tensor in floats.items() if ".ffn_down" in name), None)
+    if witness is None or not _is_on_grid(witness):
+        return {}
+    return {
+        name: Tensor.from_blocks(
+            GRID_FORMAT, each.shape, partial(_blocks, name, each), each.sources
+        )
+        for name, each in floats.items()
+        if _is_on_grid(each)
+    }
+
+
+def grid_notes(found: Collection[str], formats: Mapping[str, str], is_rebalanced: bool) -> Notes:
+    """Which of the tensors that were `found` on a grid keep it."""
+    kept = [name for name in found if formats[name] == GRID_FORMAT and not is_rebalanced]
+    lost = [name for name in found if name not in kept and formats[name] not in FLOAT_FORMATS]
+    if not kept and not lost:
+        return []
+    message = (
+        f"{len(found)} matrices lie on a Q4_0 grid, as quantization-aware training leaves them."
+    )
+    if kept:
+        message += f" {len(kept)} are written with their trained scales and codes."
+    if lost:
+        message += f" {len(lost)} are rounded again. The recipe Q4_0 keeps them nearly exact"
+        message += ", without --rebalance." if is_rebalanced else "."
+    return [message]
+
+
+def _is_on_grid(tensor: Tensor) -> bool:
+    """Judged by the first rows of the first matrix."""
+    read, rows = slice_reader(tensor), slice(max(1, SAMPLE_WEIGHTS // tensor.shape[-1]))
+    return is_on_grid(read(rows) if len(tensor.shape) == 2 else read(0)[rows])
+
+
+def _blocks(name: str, tensor: Tensor) -> np.ndarray:
+    return encode_on_grid(tensor.floats(), name=f"tensor {name!r}")

@@ -22,6 +22,9 @@ from q7x2.quants.array import checked_ids
 
 LEAST_MAPPED_BYTES = 1 << 20  # a smaller array is not worth a file
 
+CPU_TOKENS, ACCELERATOR_TOKENS = 512, 4096  # in a batch, unless one text is longer
+Chunks = ArrayLike | Iterable[Sequence[int] | ArrayLike]
+
 
 def scratch_array(shape: tuple[int, ...], dtype: DTypeLike, folder: Path | None) -> np.ndarray:
     """Zeros, in a file in `folder` or else in the system's folder for temporary files.
@@ -44,9 +47,6 @@ def scratch_array(shape: tuple[int, ...], dtype: DTypeLike, folder: Path | None)
             f"{folder or tempfile.gettempdir()}: {error.strerror}. {remedy}."
         ) from None
     return np.frombuffer(mapping, np.uint8).view(dtype).reshape(shape)
-
-
-CPU_TOKENS, ACCELERATOR_TOKENS = 512, 4096  # in a batch, unless one text is longer
 
 
 class Batch(NamedTuple):
@@ -155,9 +155,6 @@ class DeviceValues(TokenValues):
 
     def __setitem__(self, number: int, values: Any) -> None:
         self._values[number] = values
-
-
-Chunks = ArrayLike | Iterable[Sequence[int] | ArrayLike]
 
 
 def padded_chunks(model: Model, chunks: Chunks) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from q7x2.io.paths import StrPath
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, with_adapter
 from q7x2.lora.factors import Lora, fields_of
-from q7x2.models.loading import assemble, checked_settings
+from q7x2.models.assemble import assemble, checked_settings
 from q7x2.models.model import Model, matching
 from q7x2.models.recipes import choose_formats
 from q7x2.models.spec import ModelSpec

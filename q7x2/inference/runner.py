@@ -9,7 +9,7 @@ stage of calibration attach to it:
             ...
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,21 +22,33 @@ from jax import Array
 from jax.tree import static
 
 from q7x2 import xla
-from q7x2.inference.batches import Batch, TokenValues
-from q7x2.inference.experts import Experts, Routing
-from q7x2.inference.parts import ALL_EXPERTS, WATCHING, Part, Rows, finish, inputs_of, real_rows
+from q7x2.inference.batches import Batch, TokenValues, batch_tokens
+from q7x2.inference.parts import (
+    ALL_EXPERTS,
+    WATCHING,
+    Inputs,
+    Part,
+    Rows,
+    finish,
+    inputs_of,
+    pulled_back,
+    real_rows,
+)
 from q7x2.inference.streaming import LayerWeights, LayerwiseModel
-from q7x2.io.names import in_layer
+from q7x2.io.names import EXPERTS_SUFFIX, in_layer
 from q7x2.meshes import on_auto_axes
 from q7x2.models.cache import Cache
 from q7x2.models.layers.block import block
-from q7x2.models.layers.feed_forward import EXPERTS_SUM
+from q7x2.models.layers.feed_forward import EXPERTS_SUM, dense
 from q7x2.models.layers.inputs import Overrides, positions_of
+from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers import MixerSpec, mixer_for
 from q7x2.models.pages import Store
-from q7x2.models.spec import LayerSpec
+from q7x2.models.spec import Dense, LayerSpec, Routed
 from q7x2.models.taps import Request, Site, Taps
 from q7x2.models.weights.banks import Stack
+
+LEAST_ROWS = 64  # in a batch
 
 
 class LayerInput(NamedTuple):
@@ -103,6 +115,75 @@ class BoundLayer:
         )
         is_needed = past is not None or self.spec.mixer.lends is not None
         return x, entries if is_needed else {}, taps
+
+
+class Routing(NamedTuple):
+    """What a router decides."""
+
+    x: Any  # the experts' input, `[..., width]`
+    shares: Any  # the weights of each token's experts, `[..., k]`
+    chosen: Any  # their numbers, `[..., k]`
+
+    @classmethod
+    def of(cls, taps: Taps) -> "Routing":
+        return cls(*(taps[f"experts.{name}"].value for name in ("tokens", "weights", "chosen")))
+
+
+class Experts:
+    """A layer's experts, and the tokens that each must run on.
+
+    Attributes:
+        loads: How many tokens chose each expert, `[E]`.
+    """
+
+    def __init__(self, weights: LayerWeights, routing: TokenValues, batches: Sequence[Batch]):
+        assert weights.spec.routed is not None
+        assert weights.experts is not None
+        self._spec, self._read, self._routing = weights.spec.routed, weights.experts, routing.rows
+        is_real = np.concatenate([batch.mask.ravel() for batch in batches])
+        chosen = np.where(is_real[:, None], self._routing.chosen, self._spec.experts).ravel()
+        self._choices = np.argsort(chosen, kind="stable")  # each expert's, in turn
+        self.loads = np.bincount(chosen, minlength=self._spec.experts)[: self._spec.experts]
+        # An expert's last batch is half empty on average, so it gets at least four.
+        quarter = max(int(self.loads.mean()) // 4, LEAST_ROWS)
+        self._size = min(1 << (quarter.bit_length() - 1), batch_tokens())
+
+    def forward(self, expert: int, sums: TokenValues | None, watch: bool) -> Iterator[Rows]:
+        """Run an expert, and add its weighted outputs to any `sums`. Inputs come with `watch`."""
+        for stack, tokens, _, x, shares in self._batches(expert):
+            count = len(tokens)
+            inputs, y = _forward(self._spec, watch, sums is not None, stack, x, shares, count)
+            if sums is not None:
+                sums.rows[tokens] += np.asarray(y)[:count]
+            yield Rows(inputs, count, shares)
+
+    def backward(
+        self, expert: int, at_sums: TokenValues, at_routing: TokenValues
+    ) -> Iterator[Rows]:
+        """Add an expert's part to the gradients at the routing's `x` and `shares`."""
+        all_at_x, all_at_shares = at_routing.rows
+        for stack, tokens, slots, x, shares in self._batches(expert):
+            count, at_y = len(tokens), self._padded(at_sums.rows[tokens])
+            inputs, gradients, (at_x, at_shares) = _backward(
+                self._spec, stack, x, shares, count, at_y
+            )
+            all_at_x[tokens] += np.asarray(at_x)[:count]
+            all_at_shares[tokens, slots] = np.asarray(at_shares)[:count]
+            yield Rows(inputs, count, shares, gradients)
+
+    def _batches(self, expert: int) -> Iterator[tuple[Any, ...]]:
+        """The expert's weights, some tokens, its place among their choices, inputs and shares."""
+        first, load = int(self.loads[:expert].sum()), int(self.loads[expert])
+        stack = self._read(expert) if load else None
+        choices = self._choices[first : first + load]
+        for start in range(0, load, self._size):
+            tokens, slots = np.divmod(choices[start : start + self._size], self._spec.chosen)
+            x, shares = self._routing.x[tokens], self._routing.shares[tokens, slots]
+            yield stack, tokens, slots, self._padded(x), self._padded(shares)
+
+    def _padded(self, rows: np.ndarray) -> np.ndarray:
+        missing = np.zeros((self._size - len(rows), *rows.shape[1:]), rows.dtype)
+        return np.concatenate([rows, missing]) if len(missing) else rows
 
 
 class Runner:
@@ -250,3 +331,34 @@ def _run(watch: bool, moves: bool, layer: BoundLayer, given: LayerInput) -> Any:
 @xla.repeatable_jit()
 def _after_experts(layer: BoundLayer, given: LayerInput) -> Array:
     return layer(Request(), given, after_mixer=True)[0]
+
+
+def _expert(
+    spec: Routed, stack: Stack, count: Array, request: Request, x: Array, shares: Array
+) -> tuple[Array, Taps]:
+    """An expert is a dense feed-forward. Its output `[rows, width]` is weighted by `shares`."""
+    scope = Scope(stack, 0, jnp.arange(len(x))[None] < count, 0.0, request)
+    y = dense(Dense(spec.width, spec.activation, spec.fused), scope, x[None], EXPERTS_SUFFIX)
+    taps = OrderedDict((_stored_name(spec, name), site) for name, site in scope.taps.items())
+    return y[0].astype(jnp.float32) * shares[:, None], taps
+
+
+def _stored_name(spec: Routed, name: str) -> str:
+    return name.replace("ffn_up", "ffn_gate_up") if spec.fused else name
+
+
+@xla.repeatable_jit(0, 1, 2)
+def _forward(
+    spec: Routed, watch: bool, is_summed: bool, stack: Stack, x: Array, shares: Array, count: Array
+) -> tuple[Inputs, Array | None]:
+    y, taps = _expert(spec, stack, count, WATCHING if watch else Request(), x, shares)
+    return inputs_of(taps), y if is_summed else None
+
+
+@xla.repeatable_jit(0)
+def _backward(
+    spec: Routed, stack: Stack, x: Array, shares: Array, count: Array, at_y: Array
+) -> Any:
+    run = partial(_expert, spec, stack, count)
+    inputs, gradients, at_primals = pulled_back(run, (x, shares), lambda _: at_y)
+    return inputs, {_stored_name(spec, name): g for name, g in gradients.items()}, at_primals

@@ -9,7 +9,7 @@ import numpy as np
 
 from q7x2.inference.generation import generate
 from q7x2.io.progress import progress_bar
-from q7x2.models.loading import kernel_verdicts
+from q7x2.models.assemble import kernel_verdicts
 from q7x2.models.model import Model, is_on_cpu
 from q7x2.quants.fast import cpu_arithmetic
 

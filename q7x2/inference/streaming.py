@@ -23,11 +23,11 @@ from q7x2.inference.parts import WATCHING, Inputs, inputs_of
 from q7x2.io.names import EMBEDDING, EXPERTS_SUFFIX, HEAD, in_layer
 from q7x2.io.tensor import SliceReader, Tensor, slice_reader
 from q7x2.meshes import on_auto_axes
+from q7x2.models.assemble import layer_tensors, outer_tensors
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
 from q7x2.models.layers.head import head
 from q7x2.models.layers.inputs import embed
-from q7x2.models.loading import layer_tensors, outer_tensors
 from q7x2.models.model import Model, stacks_of
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.taps import Request, Taps

@@ -123,11 +123,6 @@ def preview(hub_id: HubId, *, tokenizer: bool) -> Container | Path:
     return _with_cache_fallback(hub_id, True, open_remote)
 
 
-def is_cached(hub_id: HubId) -> bool:
-    """Whether the cache has the model's weights, at the commit that was last seen."""
-    return _from_cache(hub_id, True, _cached_snapshot(hub_id)) is not None
-
-
 def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser()
 

@@ -42,11 +42,6 @@ def open_headers(source: StrPath, *, tokenizer: bool = True) -> Container:
     return found if isinstance(found, Container) else open_container(found)
 
 
-def needs_download(source: object) -> bool:
-    """Whether a source is a Hub id whose weights are not in the cache. The Hub is not asked."""
-    return (hub_id := hub_id_of(source)) is not None and not hub.is_cached(hub_id)
-
-
 def locate(source: StrPath, *, weights: bool = True) -> Path:
     """The local file or safetensors folder of a source, downloaded if it is a Hub id.
 

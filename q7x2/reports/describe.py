@@ -30,6 +30,14 @@ from q7x2.reports.towers import TowerReport, report_of_tower
 from q7x2.source import Source, open_source
 from q7x2.tokenizer.files import VOCABULARY_FILES, vocabulary_file
 
+_ACTIVATION_FORMATS = ("Q8_1", "Q8_K")  # ggml uses these for activations, never for weights
+# Parts of a checkpoint besides the text model, and patterns of their tensors' names.
+_TOWERS = {
+    "vision tower": re.compile(r"vis(ion|ual)|^v\."),
+    "audio tower": re.compile(r"audio|^a\."),
+    "draft model": re.compile(r"\bmtp\.|\.nextn\.|\.eh_proj\."),
+}
+
 
 def describe(
     source_or_model: "StrPath | Checkpoint | q7x2.Model | q7x2.Imatrix",
@@ -102,15 +110,6 @@ def _is_legacy_imatrix(path: Path) -> bool:
         return bool(read_imatrix(path).entries)
     except SourceError:
         return path.suffix.lower() in (".dat", ".imatrix")
-
-
-_ACTIVATION_FORMATS = ("Q8_1", "Q8_K")  # ggml uses these for activations, never for weights
-# Parts of a checkpoint besides the text model, and patterns of their tensors' names.
-_TOWERS = {
-    "vision tower": re.compile(r"vis(ion|ual)|^v\."),
-    "audio tower": re.compile(r"audio|^a\."),
-    "draft model": re.compile(r"\bmtp\.|\.nextn\.|\.eh_proj\."),
-}
 
 
 def report_of_model(model: "q7x2.Model", check: bool, progress: bool) -> ModelReport:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.calibration.layerwise import first_tokens, quantize_layers
+from q7x2.calibration.feedback import first_tokens, quantize_layers
 from q7x2.conversion.calibrate import default_chunks
 from q7x2.inference.batches import in_batches
 from q7x2.inference.load import open_streamed

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.calibration import rounding
+from q7x2.calibration import feedback as rounding
 from q7x2.calibration.hessians import sum_hessians
 from q7x2.inference.parts import Part, Rows
 from q7x2.io.tensor import Tensor

@@ -4,7 +4,7 @@ import pytest
 
 from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
 from q7x2.inference.batches import in_batches
-from q7x2.inference.divergence import mean_divergence
+from q7x2.inference.evaluation import mean_divergence
 from q7x2.inference.load import open_streamed
 from tests.support.numeric import random_tokens
 

@@ -116,12 +116,15 @@ def test_latent_attention_splits_factors_by_head(folder_of, tmp_path):  # noqa: 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [PATTERNS, {"modules_to_save": ["lm_head", "norm"]}])
+@pytest.mark.parametrize(
+    "settings", [PATTERNS, {"modules_to_save": ["lm_head", "norm"]}, {"vocab_size": 324}]
+)
 def test_commands_run_a_peft_folder(settings, tmp_path):
     base, peft = write_tiny_model(tmp_path / "base", "llama", **TIED), tmp_path / "peft"
     expected = train_with_peft(base, peft, TOKENS, **settings)
+    write_tiny_tokenizer(peft)
     command = ["generate", str(base), "--lora", str(peft), "-p", "x", "--precision", "exact"]
-    model = common.load_model(_parser().parse_args(command))
+    model = common.load_model(common.open_model(options := _parser().parse_args(command)), options)
     assert_agrees(np.asarray(q7x2.forward(model, TOKENS)), expected)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import q7x2
 from benchmarks.synthetic import random_model
-from q7x2.models.loading import assemble
+from q7x2.models.assemble import assemble
 from q7x2.models.mixers.attention import attend
 from q7x2.models.mixers.attention_xla import Context
 from q7x2.models.pages import PagedKV

@@ -10,7 +10,7 @@ from jax import lax
 
 import q7x2
 from q7x2.cli import main
-from q7x2.models import loading
+from q7x2.models import assemble as loading
 from q7x2.quants.kernels import choice, verdicts
 from q7x2.quants.products import dense
 from q7x2.quants.products.dense import product

@@ -17,7 +17,7 @@ import q7x2
 from q7x2.conversion.batch.jobs import Job
 from q7x2.conversion.batch.ledger import Record
 from q7x2.conversion.calibrate import CALIBRATION_KEYS
-from q7x2.conversion.importance import IMATRIX_KEYS
+from q7x2.conversion.formats import IMATRIX_KEYS
 from q7x2.conversion.metadata import COMMIT_KEY, HUB
 from q7x2.io.display import in_units, one_line
 from q7x2.io.gguf.rebalanced import mark_of

@@ -1,23 +1,16 @@
-"""Reading a job file: which models to convert, with which recipes, and to where."""
+"""Reading and checking a job file: which models to convert, with which recipes, and to where."""
 
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from q7x2.arguments import checked_count, flattened, suggestion
 from q7x2.calibration.self_text import SELF
-from q7x2.conversion.batch.keys import (
-    BACKSLASHES,
-    CONVERT_KEYS,
-    FILE_KEYS,
-    IMATRIX_FLAGS,
-    MODEL_KEYS,
-    RECIPE_KEYS,
-    checked_table,
-)
+from q7x2.conversion.options import JOB_OPTIONS, Options
 from q7x2.errors import ArgumentError, SourceError, naming_place
 from q7x2.io.hub import HubId, names_the_hub
 from q7x2.io.paths import StrPath, expand_home
@@ -29,6 +22,24 @@ _UNQUANTIZED = ("F32", "F16", "BF16", "COPY")  # recipes that have no use for te
 _FILE_ENDING = re.compile(r"([-._](B?F16|F32))?(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", re.I)
 # Text pasted from the web has no-break spaces, which TOML refuses outside strings.
 _PASTED_SPACES = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\xa0""")
+
+# The keys of each table. Shared ones may stand at the top of the file, as defaults for its models.
+CONVERT_KEYS = tuple(key for key in JOB_OPTIONS if key not in ("quant", "size", "plan"))
+RECIPE_KEYS = (*JOB_OPTIONS, "label")
+IMATRIX_FLAGS = ("parse_special", "process_output")
+_SHARED_KEYS = (
+    *("output_dir", "quants", "lora", "text", "chunks", "ctx", *IMATRIX_FLAGS),
+    *("check", "eval", "eval_chunks", "card", *CONVERT_KEYS),
+)
+MODEL_KEYS = ("source", "name", "imatrix", *_SHARED_KEYS)
+FILE_KEYS = ("models", *_SHARED_KEYS)
+_SWITCHES = (
+    *(key for key in JOB_OPTIONS if getattr(Options, key) is False),
+    "check",
+    *IMATRIX_FLAGS,
+)
+BACKSLASHES = "Write a Windows path in 'single quotes', or with forward slashes."
+_NAME = re.compile(r'(?!\.)[^/\\:*?"<>|]{1,100}')  # what every system allows in a file's name
 
 
 @dataclass(frozen=True)
@@ -263,3 +274,68 @@ def _check_distinct(jobs: list[Job]) -> None:
                     f"Two jobs would write {path.name}. Give a model another name, "
                     'or a recipe a label: {quant = "Q4_K_M", label = "small"}.'
                 )
+
+
+def checked_table(table: object, keys: Collection[str]) -> dict[str, Any]:
+    """A table with its keys in one spelling and its values checked."""
+    if not isinstance(table, dict):
+        raise ArgumentError(f"Expected a [[models]] table, not {table!r:.60}.")
+    checked = {}
+    for written, value in table.items():
+        key = re.sub(r"[\s-]+", "_", written.strip().lower())
+        if key not in keys:
+            misplaced = key in MODEL_KEYS and keys == FILE_KEYS
+            hint = " It belongs under [[models]]." if misplaced else suggestion(key, keys)
+            raise ArgumentError(
+                f"Unknown key {written!r:.60}.{hint} The keys here are {', '.join(keys)}."
+            )
+        if key in checked:
+            raise ArgumentError(f"The key {key!r} is given twice. Remove one.")
+        checked[key] = _checked_value(key, value)
+    if "imatrix" in checked and checked.get("text"):
+        raise ArgumentError("Give an imatrix, or the text to collect one from, but not both.")
+    return checked
+
+
+def _checked_value(key: str, value: Any) -> Any:
+    entries = value if isinstance(value, list) else [value]
+    match key:
+        case "models" | "quants":
+            return entries
+        case "text" | "calibrate" | "eval":
+            return [_checked_text(key, entry) for entry in entries]
+        case _ if key in _SWITCHES:
+            if not isinstance(value, bool):
+                raise ArgumentError(f"{key} must be true or false, unquoted, not {value!r:.60}.")
+            return value
+        case "chunks" | "eval_chunks" | "ctx" | "split_max_tensors" | "seed":
+            is_quoted = isinstance(value, str) and re.fullmatch(r"\s*\d{1,18}\s*", value)
+            least = 0 if key == "seed" else 1
+            return checked_count(key, int(value) if is_quoted else value, least)
+        case "override_kv":  # TOML reads an unquoted `general.name` as a table in a table
+            return JOB_OPTIONS[key](flattened(value) if isinstance(value, dict) else entries)
+        case "size" | "split_max_size" | "tensor_types":
+            return JOB_OPTIONS[key](value)
+        case _ if check := JOB_OPTIONS.get(key):
+            return check(_checked_text(key, value))
+        case "mmproj" | "card" if isinstance(value, bool):
+            return value
+        case "mmproj" | "card" if not _NAME.fullmatch(_checked_text(key, value)):
+            raise ArgumentError(
+                f"{key} is true, or a file's name in output_dir, not {value!r:.60}."
+            )
+        case "card" if not value.strip().lower().endswith(".md"):
+            raise ArgumentError(f"card is true, or a name that ends in .md, not {value!r:.60}.")
+        case "name" | "label" if not _NAME.fullmatch(_checked_text(key, value)):
+            raise ArgumentError(
+                f"{key} {value!r:.60} is part of a file's name. Keep it short, with no / or :."
+            )
+    return _checked_text(key, value)
+
+
+def _checked_text(key: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ArgumentError(f"{key} must be some text in quotes, not {value!r:.60}.")
+    if re.search(r"[\x00-\x1f]", value.strip()):  # TOML reads "models\tiny" as holding a tab
+        raise ArgumentError(f"{key} {value!r:.80} holds a control character. {BACKSLASHES}")
+    return value.strip()

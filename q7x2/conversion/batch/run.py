@@ -21,8 +21,8 @@ from q7x2.conversion.batch.plans import forecast_of, has_tensors, options_of
 from q7x2.conversion.contents import in_newer_layout
 from q7x2.conversion.estimate import check_room
 from q7x2.conversion.inputs import read_inputs
+from q7x2.conversion.metadata import overridden
 from q7x2.conversion.mmproj import mmproj_keys
-from q7x2.conversion.overrides import overridden
 from q7x2.conversion.plan import MAKING_KEYS, Plan
 from q7x2.conversion.sizes import byte_budget
 from q7x2.conversion.write import plan_files, write_files

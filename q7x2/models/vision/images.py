@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 ImageSource = Union[StrPath, "Image", np.ndarray]
 _OPAQUE = 255
 
+_SIZE_BITS = 3  # a padded count of tokens has this many significant bits, which adds under 25%
+
 
 def pillow() -> ModuleType:
     """The module `PIL.Image`, which is an optional dependency."""
@@ -107,8 +109,6 @@ def _decoded(opened: Callable[[], Image], name: str) -> Image:
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-_SIZE_BITS = 3  # a padded count of tokens has this many significant bits, which adds under 25%
 
 
 class Patches(NamedTuple):

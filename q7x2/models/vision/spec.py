@@ -14,6 +14,17 @@ from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs
 CHANNELS = 3
 ROW, COLUMN = 0, 1  # the axes of a patch's position
 
+PATCHES, POSITIONS, FINAL_NORM = "v.patch_embd", "v.position_embd", "v.post_ln"
+LIMITS = ("input_min", "input_max", "output_min", "output_max")  # of a clamped matrix
+# The parts of a layer that an mmproj names otherwise than a decoder's GGUF, and so than `block`.
+_RESPELLED = {
+    "attn_norm": "ln1",
+    "ffn_norm": "ln2",
+    "attn_output": "attn_out",
+    "post_attention_norm": "attn_post_norm",
+    "post_ffw_norm": "ffn_post_norm",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
@@ -106,18 +117,6 @@ class TowerSpec:
     def unit(self) -> int:
         """The side in pixels of the square that becomes one token."""
         return self.patch_size * self.merge
-
-
-PATCHES, POSITIONS, FINAL_NORM = "v.patch_embd", "v.position_embd", "v.post_ln"
-LIMITS = ("input_min", "input_max", "output_min", "output_max")  # of a clamped matrix
-# The parts of a layer that an mmproj names otherwise than a decoder's GGUF, and so than `block`.
-_RESPELLED = {
-    "attn_norm": "ln1",
-    "ffn_norm": "ln2",
-    "attn_output": "attn_out",
-    "post_attention_norm": "attn_post_norm",
-    "post_ffw_norm": "ffn_post_norm",
-}
 
 
 def stored_name(name: str) -> str:

@@ -11,7 +11,7 @@ from gguf.scripts.gguf_dump import dump_metadata_json
 
 import q7x2
 from q7x2.cli import main
-from q7x2.reports.key_checks import _OTHER_SPLITTERS
+from q7x2.reports.checks import _OTHER_SPLITTERS
 from tests.support.cases import CASES
 from tests.support.containers import reference_gguf
 from tests.support.conversion import open_in_llama_cpp

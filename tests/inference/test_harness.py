@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import q7x2
-from tests.generation.test_extras import reference_logprobs
+from tests.inference.test_extras import reference_logprobs
 from tests.support.hooks import twins_of
 
 QUESTIONS = [

@@ -134,13 +134,13 @@ def test_a_name_that_the_locale_cannot_spell(tmp_path):
 
 
 def test_the_example():
-    jobs = read_jobs(Path(__file__).parents[2] / "examples" / "jobs.toml")
+    jobs = read_jobs(Path(__file__).parents[3] / "examples" / "jobs.toml")
     assert [job.quant for job in jobs] == ["BF16", "Q4_K_M", "Q4_0", "Q8_0", "Q4_K_M"]
     assert all(path.is_file() for path in jobs[1].imatrix.text)
 
 
 def test_the_example_of_a_release():
-    jobs = read_jobs(Path(__file__).parents[2] / "examples/release/jobs.toml")
+    jobs = read_jobs(Path(__file__).parents[3] / "examples/release/jobs.toml")
     assert ["calibrate" in job.options for job in jobs] == [False] * 4 + [True]
     files = [*jobs[0].imatrix.text, *jobs[0].release.texts, Path(jobs[0].options["chat_template"])]
     assert all(path.is_file() for path in files)
