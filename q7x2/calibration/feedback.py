@@ -141,6 +141,7 @@ def round_parts(
     hessians = sum_hessians(whole.batches, heads | dict.fromkeys(ALL_EXPERTS * has_pool, 1))
     (pooled,) = hessians.pop(ALL_EXPERTS) if has_pool else (None,)
     tests = sum_hessians(next(held_out).batches, heads)
+    assert heads.keys() == {name for names in hessians for name in names}, "an input is not tapped"
 
     def round_dense(names: Names) -> None:  # each Hessian is freed once it has served
         _round_dense([targets[name] for name in names], hessians.pop(names), tests.pop(names))

@@ -358,7 +358,8 @@ def _head_inputs(spec: ModelSpec, outer: Stack, mask: Array, x: Array) -> Inputs
 
 @xla.repeatable_jit(0)
 def _projector_inputs(spec: TowerSpec, outer: Stack, mask: Array, x: Array) -> Inputs:
-    return inputs_of(project_patches(spec, outer, x, mask, WATCHING)[1])
+    request = replace(WATCHING, patterns=tuple(f"{name}.input" for name in spec.projections))
+    return inputs_of(project_patches(spec, outer, x, mask, request)[1])
 
 
 @jax.jit(static_argnums=1)
