@@ -17,8 +17,7 @@ from q7x2.io.paths import StrPath
 from q7x2.io.sources import is_gguf, locate, open_container, open_headers
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, check_adapter_mark, for_another_model, with_adapter
-from q7x2.lora.gguf_file import read_gguf_adapter
-from q7x2.lora.peft import open_adapter, peft_adapter, read_peft
+from q7x2.lora.files import open_adapter, read_adapter
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import bind_tower
@@ -106,16 +105,13 @@ class Source:
         if self.lora is None:
             return None
         check_adapter_mark(mark_of(self.lora.metadata), mark_of(self.container.metadata))
-        if self.lora.kind == "gguf":
-            adapter = read_gguf_adapter(self.lora)
-            keys = self.bindings.metadata if self.container.folder else self.gguf_keys
-            if adapter.architecture != (own := keys.get("general.architecture")):
-                evidence = f"it is a {adapter.architecture:.60}, not a {own}"
-                raise for_another_model(adapter.origin, evidence)
-        else:
-            base, is_remote = self.bindings.complete(), bool(self.container.remote_bytes)
-            adapter = peft_adapter(read_peft(self.lora), base, is_remote)
-            self._check_resizing(adapter, base.tensors)
+        adapter = read_adapter(self.lora, lambda: self.bindings, bool(self.container.remote_bytes))
+        keys = self.bindings.metadata if self.container.folder else self.gguf_keys
+        if adapter.architecture != (own := keys.get("general.architecture")):
+            evidence = f"it is a {adapter.architecture:.60}, not a {own}"
+            raise for_another_model(adapter.origin, evidence)
+        if adapter.whole:
+            self._check_resizing(adapter, self.bindings.tensors)
         self.note(*adapter.notes)
         return adapter
 

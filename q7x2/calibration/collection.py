@@ -12,7 +12,7 @@ from q7x2 import xla
 from q7x2.calibration.imatrix import MARK, Imatrix, check_imatrix_mark, sum_squares
 from q7x2.errors import ArgumentError, warn
 from q7x2.inference.batches import Batch, Chunks, padded_chunks
-from q7x2.inference.parts import ALL_EXPERTS, Inputs, Part
+from q7x2.inference.parts import ALL_EXPERTS, Activations, Part
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import (
     LayerwiseModel,
@@ -148,7 +148,7 @@ def _sums(
 
 @xla.repeatable_jit(0)
 @on_auto_axes
-def _squares(experts: int, inputs: Inputs) -> Inputs:
+def _squares(experts: int, inputs: Activations) -> Activations:
     """Each column's sum of squares, or for resident experts their `sum_squares`."""
     return OrderedDict(
         (

@@ -19,6 +19,7 @@ from q7x2.io.sources import PEFT_CONFIG
 from q7x2.source import Source
 
 MOST_ROUND_CHUNKS = 128  # bounds the temporary files
+_ANEW = "{} is from other inputs, so this run starts anew."
 _TOTALS = "totals"  # the saved step: the sums so far, as an importance matrix
 
 
@@ -47,7 +48,6 @@ def write_imatrix_of(
     overwrite, folder = overwrite or resume != "no", source.container.folder
     inputs = [*texts, *source.files, *filter(None, [folder])]
     output = check_target(output, overwrite=overwrite, inputs=inputs)
-    source.bindings.complete()
     is_own = list(texts) == [SELF]
     if not is_own:  # before any download
         ids = text_chunks(source.tokenizer, texts, ctx, chunks, parse_special=parse_special)
@@ -59,12 +59,13 @@ def write_imatrix_of(
                 f"{saved.folder} holds an unfinished run. Continue it with --resume, "
                 "or start again with --overwrite."
             )
+        earlier = _earlier(saved, output, weights, resume)
         if is_own:
             ids = own_chunks(model, source.tokenizer, chunks, ctx, seed, progress=True)
         if model.spec.pooling is not None:
             ids = as_whole_texts(source.tokenizer, ids, ids.shape[1])[:, 0]
         begin = partial(Collector, model, ids, [Path(text).name for text in texts], process_output)
-        collector, saved_at = _resuming(begin, saved, output, weights, resume), time.monotonic()
+        collector, saved_at = _continuing(begin, earlier, resume), time.monotonic()
 
         def save(totals: Imatrix) -> None:
             nonlocal saved_at
@@ -92,31 +93,44 @@ def _weights_fingerprint(source: Source, recipe: str | None) -> str:
     return fingerprint([list(map(digest, files)), config, (recipe or "").upper()], sort_keys=True)
 
 
-def _resuming(
-    begin: Callable[..., Collector], saved: SavedSteps, output: Path, weights: str, resume: str
-) -> Collector:
+def _earlier(
+    saved: SavedSteps, output: Path, weights: str, resume: str
+) -> tuple[Imatrix, Path] | None:
+    """The totals to go on from, and where they are: in an unfinished run, or else in `output`."""
     path, place = (saved.path(_TOTALS), saved.folder) if saved.has(_TOTALS) else (output, output)
     if resume == "no" or not path.exists():
         if resume == "yes":
             warn("There is nothing to resume, so this run starts at the first chunk.")
-        return begin()
-    earlier = Imatrix.load(path)
-    try:
-        if earlier.fingerprints.get("model", weights) != weights:
-            raise CannotResumeError(
-                f"Cannot resume from {place}: it was collected on other weights. Repeat its model, "
-                "--quant and --lora, or start anew with --overwrite in place of --resume."
-            )
-        collector = begin(earlier)
-    except CannotResumeError:
-        if resume == "yes":
-            raise
-        warn(f"{place} is from other inputs, so this run starts anew.")
-        return begin()
-    if "model" not in earlier.fingerprints:
+        return None
+    totals = Imatrix.load(path)
+    if "model" not in totals.fingerprints:
         warn(
             f"{place} does not record the weights that it came from, and may not record the "
             "text. Resume it only if neither has changed."
         )
-    warn(f"Resuming from {place}, after {earlier.chunk_count} chunks.")
+    elif totals.fingerprints["model"] != weights:
+        if resume == "yes":
+            raise CannotResumeError(
+                f"Cannot resume from {place}: it was collected on other weights. Repeat its model, "
+                "--quant and --lora, or start anew with --overwrite in place of --resume."
+            )
+        warn(_ANEW.format(place))
+        return None
+    return totals, place
+
+
+def _continuing(
+    begin: Callable[..., Collector], earlier: tuple[Imatrix, Path] | None, resume: str
+) -> Collector:
+    if earlier is None:
+        return begin()
+    totals, place = earlier
+    try:
+        collector = begin(totals)
+    except CannotResumeError:  # its text is another
+        if resume == "yes":
+            raise
+        warn(_ANEW.format(place))
+        return begin()
+    warn(f"Resuming from {place}, after {totals.chunk_count} chunks.")
     return collector

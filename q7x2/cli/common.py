@@ -83,7 +83,7 @@ def open_model(options: argparse.Namespace) -> "Source":
     from q7x2.source import open_source
 
     source = open_source(options.source, options.lora)
-    source.bindings.complete()
+    _ = source.model
     return source
 
 

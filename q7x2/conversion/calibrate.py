@@ -95,7 +95,7 @@ class Calibration(ExitStack):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self._inputs, self._options, self._sample = inputs, inputs.options, inputs.options.sample
-        self._opened, self._show_bars = inputs.source, inputs.options.progress
+        self._source, self._show_bars = inputs.source, inputs.options.progress
         self._is_tower = is_mmproj(inputs.source.container)
 
     def costs(self, formats: Mapping[str, Sequence[str]]) -> dict[tuple[str, str], float]:
@@ -104,7 +104,7 @@ class Calibration(ExitStack):
         pairs = [(name, format) for name in formats for format in formats[name]]
         return dict(zip(pairs, costs.tolist(), strict=True))
 
-    def improve(
+    def round_with_feedback(
         self, plain: Mapping[str, Tensor], finished: Collection[str]
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Round the tensors with error feedback, into the formats that they have in `plain`.
@@ -113,12 +113,12 @@ class Calibration(ExitStack):
         record the calibration.
         """
         if self._is_tower:
-            return self._improve_tower(plain)
+            return self._round_tower(plain)
         (training, held_out), (model, mark) = self._chunks, self._rebalanced
         plain = dict(plain) | {
             name: tensor.encoded(plain[name].format, name)
             for name, tensor in model.tensors.items()
-            if tensor is not self._source.tensors[name]
+            if tensor is not self._model.tensors[name]
         }
         tensors = {**model.tensors, **{name: plain[name] for name in finished}}
         texts = [self._as_inputs(chunk[None], turn)[0] for turn, chunk in enumerate(training)]
@@ -126,7 +126,7 @@ class Calibration(ExitStack):
             replace(model, tensors=tensors),
             plain,
             in_batches(
-                texts if self._opened.tokenizer.add_bos else [*texts, first_tokens(training)]
+                texts if self._source.tokenizer.add_bos else [*texts, first_tokens(training)]
             ),
             in_batches(self._as_inputs(held_out)),
             self._saved,
@@ -143,14 +143,12 @@ class Calibration(ExitStack):
             return {}
         held_out = in_batches(self._as_inputs(self._chunks[1]))
         model = open_streamed(open_source(path, quiet=True), None, "f4", scratch=self._saved.folder)
-        found = mean_divergence(model, self._source, held_out, self._show_bars)
+        found = mean_divergence(model, self._model, held_out, self._show_bars)
         return {"kl_divergence" if model.spec.pooling is None else "output_error": found}
 
-    def _improve_tower(
-        self, plain: Mapping[str, Tensor]
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """`improve` for a source that is an mmproj, whose sample is images."""
-        sample, bound = self._sample, self._opened.tower.complete()
+    def _round_tower(self, plain: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The same for a source that is an mmproj, whose sample is images."""
+        sample, bound = self._sample, self._source.tower.complete()
         if not sample.paths or sample.chunks is not None:
             raise ArgumentError("A tower is calibrated on image files, without 'self' or chunks.")
         if len(sample.paths) < MIN_CHUNKS:
@@ -174,7 +172,7 @@ class Calibration(ExitStack):
     @cached_property
     def _rebalanced(self) -> tuple[StreamedModel, str]:
         """The model that is to be rounded, and its mark if that is not the source itself."""
-        model = replace(self._source, precision="fast")  # its noise is far below a Hessian's own
+        model = replace(self._model, precision="fast")  # its noise is far below a Hessian's own
         if (rebalancing := self._inputs.rebalancing) is None:
             return model, ""
         model = replace(model, tensors=rebalancing.rotated(model.tensors))
@@ -194,15 +192,15 @@ class Calibration(ExitStack):
 
     def _as_inputs(self, chunks: np.ndarray, turn: int = 0) -> np.ndarray:
         """The chunks as they are or, for an embedder, cut into texts of one of two lengths."""
-        if self._opened.spec.pooling is None:
+        if self._source.spec.pooling is None:
             return chunks
         length = EMBEDDED_TOKENS[turn % len(EMBEDDED_TOKENS)]
-        return as_whole_texts(self._opened.tokenizer, chunks, min(length, self._ctx))
+        return as_whole_texts(self._source.tokenizer, chunks, min(length, self._ctx))
 
     @cached_property
-    def _source(self) -> StreamedModel:
+    def _model(self) -> StreamedModel:
         """Its temporary files go beside the output, since the system's folder may be in memory."""
-        spec, tensors = self._opened.model
+        spec, tensors = self._source.model
         return StreamedModel(spec, "float32", tensors, scratch=self._saved.folder)
 
     @cached_property
@@ -233,8 +231,8 @@ class Calibration(ExitStack):
         if sample.paths:
             return self._text_chunks
         return own_chunks(
-            self._source,
-            self._opened.tokenizer,
+            self._model,
+            self._source.tokenizer,
             self._chunk_count,
             self._ctx,
             sample.seed,
@@ -243,17 +241,17 @@ class Calibration(ExitStack):
 
     @property
     def _chunk_count(self) -> int:
-        return self._sample.chunks or default_chunks(self._opened.spec)
+        return self._sample.chunks or default_chunks(self._source.spec)
 
     @property
     def _ctx(self) -> int:
-        return min(CHUNK_TOKENS, self._opened.spec.context_length)
+        return min(CHUNK_TOKENS, self._source.spec.context_length)
 
     @cached_property
     def _text_chunks(self) -> np.ndarray:
         """Chunks from files are spread over all the text. A short text gives fewer than asked."""
         sample, ctx = self._sample, self._ctx
-        chunks = spread_chunks(self._opened.tokenizer, sample.paths, ctx, self._chunk_count)
+        chunks = spread_chunks(self._source.tokenizer, sample.paths, ctx, self._chunk_count)
         if len(chunks) < MIN_CHUNKS:
             raise ArgumentError(
                 f"The text has under {MIN_CHUNKS * ctx} tokens, but calibration needs one chunk of "

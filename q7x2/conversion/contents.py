@@ -19,8 +19,8 @@ from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.spellings import has_shifted_norms, is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import merged
+from q7x2.lora.files import peft_factors
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors
-from q7x2.lora.peft import peft_factors
 from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.mapping.translation import layer_spec_of
@@ -59,8 +59,7 @@ def read_contents(source: Source, in_mmproj: Collection[str] = ()) -> Contents:
     `in_mmproj` names the source's tensors that go into that file, and so are not lost.
     """
     folder = source.container.folder
-    contents = _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
-    return _with_adapter(contents, source) if source.lora else contents
+    return _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
 
 
 def in_newer_layout(contents: Contents, source: Source, wanted: Collection[str] | None) -> Contents:
@@ -157,10 +156,10 @@ def _of_folder(source: Source, folder: Path, in_mmproj: Collection[str]) -> Cont
     return Contents(metadata, bindings.metadata, tensors, True, notes)
 
 
-def _with_adapter(contents: Contents, source: Source) -> Contents:
-    """Each sum is computed when its tensor is read."""
-    adapter = source.adapter
-    assert adapter is not None
+def with_merged_adapter(contents: Contents, source: Source) -> Contents:
+    """The contents with the source's adapter, if any. A sum is computed when it is read."""
+    if (adapter := source.adapter) is None:
+        return contents
     contents = in_newer_layout(contents, source, {*adapter.factors, *adapter.whole} - {HEAD})
     old, notes = contents.tensors, list(contents.notes)
     is_decoder = contents.settings.get(f"{adapter.architecture}.attention.causal", True)

@@ -154,7 +154,7 @@ def _convert(inputs: Inputs, calibration: Calibration | None) -> Conversion:
     for shard in plan.shards() + plan_mmproj(inputs, plan)[0]:  # before calibrating, which is slow
         check_target(shard.path, overwrite=options.overwrite, inputs=inputs.files)
     if options.is_calibrated:
-        tensors, keys = calibration.improve(plan.tensors, plan.on_grid)
+        tensors, keys = calibration.round_with_feedback(plan.tensors, plan.on_grid)
         plan = replace(plan, metadata=plan.metadata | keys, tensors=tensors)
     tower_files, tower_tensors = plan_mmproj(inputs, plan)  # it inherits some of those keys
     shards, tensors = plan.shards() + tower_files, plan.tensors | tower_tensors

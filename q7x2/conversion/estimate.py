@@ -66,9 +66,10 @@ def estimate(inputs: Inputs, plan: Plan) -> Needs:
     held = max(_held(name, sources.get(name, new), new) for name, new in plan.tensors.items())
     memory = int(_PYTHON_AND_JAX + _compiling(inputs, plan) + vocabulary + held)
 
-    runs_model = options.is_calibrated or options.size is not None
-    if not runs_model or is_mmproj(inputs.source.container):
-        return Needs(memory, 0)
+    rounded = sum(byte_count(name, new.format, new.shape) for name, new in plan.tensors.items())
+    saved = rounded * options.is_calibrated
+    if not (options.is_calibrated or options.size) or is_mmproj(inputs.source.container):
+        return Needs(memory, saved)
     spec = inputs.source.spec
     running = calibration_needs(
         spec,
@@ -76,8 +77,7 @@ def estimate(inputs: Inputs, plan: Plan) -> Needs:
         own_text=not options.sample.paths,
         chooses_formats=options.size is not None,
     )
-    rounded = sum(byte_count(name, new.format, new.shape) for name, new in plan.tensors.items())
-    return Needs(max(memory, running.memory), running.disk + rounded * options.is_calibrated)
+    return Needs(max(memory, running.memory), running.disk + saved)
 
 
 def _compiling(inputs: Inputs, plan: Plan) -> float:

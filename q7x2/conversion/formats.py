@@ -88,6 +88,8 @@ def choose(
         if options.plan is not None:
             formats = read_plan(options.plan, tensors) | _pinned_formats(tensors, options)
         else:
+            if calibration is not None:  # now, as measuring takes long
+                inputs.source.note(*notes)
             others = storable_formats(tensors, choices)
             formats = _formats_for_size(tensors, metadata, others, options, calibration, on_grid)
         for name, format in formats.items():

@@ -11,6 +11,7 @@ from q7x2.conversion.contents import (
     as_source,
     in_newer_layout,
     read_contents,
+    with_merged_adapter,
 )
 from q7x2.conversion.metadata import Value, overridden
 from q7x2.conversion.options import Options
@@ -66,6 +67,7 @@ def read_inputs(
         contents = read_contents(source, tower.stored.own_names.values() if tower else ())
     if options.is_calibrated or imatrix is not None:
         contents = in_newer_layout(contents, source, imatrix and list(imatrix))
+    contents = with_merged_adapter(contents, source)
     if options.edits:
         contents.notes.extend(_check_edits(contents, source, options.edits))
     if imatrix is not None:

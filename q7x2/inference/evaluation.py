@@ -137,6 +137,7 @@ def evaluate_all(
             positions = np.flatnonzero((offsets >= ends // 2) & (offsets < ends - 1))
             runners = [Runner(each, batches).run(bar.update) for each in everyone]
             found.append(score_positions(runners, positions, tokens.ravel()[positions + 1]))
+            del runners  # or two rounds' activations would be held at once
             for role, own in zip([*roles, "The reference"], found[-1], strict=False):
                 if len(spoilt := positions[~np.isfinite(own.losses)]):
                     raise ArgumentError(

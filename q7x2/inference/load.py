@@ -117,7 +117,7 @@ def weights_of(
 
     The tensors that match the `spared` patterns keep their formats.
     """
-    source.bindings.complete()  # before any download
+    _ = source.model  # raises, before any download, if the model or its adapter is at fault
     base, adapter = source.fetched.bindings, source.fetched.adapter
     whole, factors = adapter.split(base.tensors) if adapter else (None, None)
     spec, stored = with_adapter(base.spec, base.tensors, whole)

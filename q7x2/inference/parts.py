@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 from q7x2.models.taps import Request, Site, Taps
 
 Names = tuple[str, ...]  # projections that read the same input, such as `attn_q` and `attn_k`
-Inputs = OrderedDict[Names, Any]  # in the order of computation
+Activations = OrderedDict[Names, Any]  # in the order of computation
 
 # In a forward pass, a layer's first part has one more input under this name: that of its experts,
 # weighted so that its `x.T @ x` is the sum of theirs when each is weighted by its `shares`.
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
         gradients: In a backward pass, those at each matrix's output, `[rows, N]`.
     """
 
-    inputs: Inputs
+    inputs: Activations
     tokens: int
     shares: ArrayLike | None = None
     gradients: Mapping[str, Array] = {}
@@ -76,7 +76,7 @@ def _whole_site(site: Site) -> Site:
 WATCHING = Request(("*.input", "experts.*", "mixer.residual"), _whole_site)
 
 
-def inputs_of(taps: Taps) -> Inputs:
+def inputs_of(taps: Taps) -> Activations:
     """The projections' inputs among taps that are `Site`s. Call it in the trace that made them."""
     sharing: dict[int, tuple[Site, Names]] = {}
     for name, site in taps.items():
@@ -97,7 +97,7 @@ def real_rows(site: Site) -> Array:
 
 def pulled_back(
     run: Callable[..., tuple[Any, Taps]], primals: tuple, gradient_of: Callable[[Any], Any]
-) -> tuple[Inputs, dict[str, Array], list[Any]]:
+) -> tuple[Activations, dict[str, Array], list[Any]]:
     """Differentiate `run(request, *primals)`, which gives a result and taps. For use in `jit`.
 
     `gradient_of(result)` is the gradient at the result. Returns the projections' inputs, the

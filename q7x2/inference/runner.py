@@ -26,7 +26,7 @@ from q7x2.inference.batches import Batch, TokenValues, batch_tokens
 from q7x2.inference.parts import (
     ALL_EXPERTS,
     WATCHING,
-    Inputs,
+    Activations,
     Part,
     Rows,
     finish,
@@ -109,7 +109,7 @@ class BoundLayer:
             ),
             request,
             past=past and mixer_for(past.owner).view(past.store, 0, past.cache),
-            borrowed=given.shared_kv,
+            shared_kv=given.shared_kv,
             per_layer_input=given.per_layer_input,
             after_mixer=after_mixer,
         )
@@ -208,9 +208,10 @@ class Runner:
             self.states[number], self.per_layer_inputs[number] = embedded
 
     def run(self, after_layer: Callable[[], object] = lambda: None) -> Self:
-        """Run all the model's layers."""
+        """Run all the model's layers. Only the states are kept."""
         for weights in self.model.layers(after_layer):
             self.advance(weights)
+        del self.per_layer_inputs, self.shared_kv
         return self
 
     def advance(self, weights: LayerWeights) -> None:
@@ -350,7 +351,7 @@ def _stored_name(spec: Routed, name: str) -> str:
 @xla.repeatable_jit(0, 1, 2)
 def _forward(
     spec: Routed, watch: bool, is_summed: bool, stack: Stack, x: Array, shares: Array, count: Array
-) -> tuple[Inputs, Array | None]:
+) -> tuple[Activations, Array | None]:
     y, taps = _expert(spec, stack, count, WATCHING if watch else Request(), x, shares)
     return inputs_of(taps), y if is_summed else None
 

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 
 from q7x2 import xla
 from q7x2.inference.batches import Batch, DeviceValues, TokenValues, padded_batches
-from q7x2.inference.parts import WATCHING, Inputs, inputs_of
+from q7x2.inference.parts import WATCHING, Activations, inputs_of
 from q7x2.io.names import EMBEDDING, EXPERTS_SUFFIX, HEAD, in_layer
 from q7x2.io.tensor import SliceReader, Tensor, slice_reader
 from q7x2.meshes import on_auto_axes
@@ -102,7 +102,7 @@ class LayerwiseModel(ABC):
     def rounds(self, ids: np.ndarray, lengths: np.ndarray, size: int) -> list[list[Batch]]:
         """Chunks in batches. Those of a round, `size` chunks at most, pass each layer together."""
 
-    def head_inputs(self) -> Callable[[np.ndarray, Any], Inputs]:
+    def head_inputs(self) -> Callable[[np.ndarray, Any], Activations]:
         """A function from a batch's mask and last activations to the inputs of the head."""
         return partial(_head_inputs, self.spec, next(self.head_tiles())[1])
 
@@ -295,7 +295,7 @@ class StreamedTower(StreamedModel):
                 None,
             )
 
-    def head_inputs(self) -> Callable[[np.ndarray, Any], Inputs]:
+    def head_inputs(self) -> Callable[[np.ndarray, Any], Activations]:
         return partial(_projector_inputs, self.spec, self.outer)
 
 
@@ -352,12 +352,12 @@ _embed_patches = xla.repeatable_jit(0, 3, 4)(embed_patches)
 
 @xla.repeatable_jit(0)
 @on_auto_axes
-def _head_inputs(spec: ModelSpec, outer: Stack, mask: Array, x: Array) -> Inputs:
+def _head_inputs(spec: ModelSpec, outer: Stack, mask: Array, x: Array) -> Activations:
     return inputs_of(head(spec, outer, x, mask, WATCHING)[1])
 
 
 @xla.repeatable_jit(0)
-def _projector_inputs(spec: TowerSpec, outer: Stack, mask: Array, x: Array) -> Inputs:
+def _projector_inputs(spec: TowerSpec, outer: Stack, mask: Array, x: Array) -> Activations:
     request = replace(WATCHING, patterns=tuple(f"{name}.input" for name in spec.projections))
     return inputs_of(project_patches(spec, outer, x, mask, request)[1])
 

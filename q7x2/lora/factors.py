@@ -24,8 +24,8 @@ from q7x2.io.paths import StrPath
 from q7x2.io.sources import open_container
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark
+from q7x2.lora.files import open_adapter, peft_factors
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, read_gguf_adapter
-from q7x2.lora.peft import open_adapter, peft_factors
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_tensors
 from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors

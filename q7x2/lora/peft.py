@@ -4,38 +4,30 @@ A rule that reorders a matrix's rows reorders those of `b`, and one for its colu
 """
 
 import math
-import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError, naming_place
-from q7x2.io.checkpoint import Checkpoint
+from q7x2.errors import Error, SourceError, UnsupportedError
 from q7x2.io.container import Container
 from q7x2.io.names import EMBEDDING, HEAD, layer_of, split_layer
-from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.paths import expand_home
 from q7x2.io.settings import Settings
 from q7x2.io.sources import (
     PEFT_CONFIG,
-    PEFT_WEIGHTS,
-    hub_id_of,
-    is_peft,
-    open_container,
-    open_headers,
 )
 from q7x2.io.spellings import is_beside, split_encoder_names, text_model_names
 from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Tensor
 from q7x2.io.text import read_json
-from q7x2.lora.adapter import Adapter, LowRank, for_another_model, only_factors
+from q7x2.lora.adapter import Adapter, LowRank, for_another_model
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config
-from q7x2.models.mapping.bindings import Bindings, bind
+from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Rule
 from q7x2.models.mapping.translation import (
@@ -201,38 +193,6 @@ def _pattern_for(module: str, patterns: Settings) -> str | None:
     return None
 
 
-def base_of(peft: Peft) -> StrPath:
-    """The source that the adapter names as its base model."""
-    remedy = "Give the model that it was trained on with --base (base= in Python)."
-    if peft.base is None:
-        raise ArgumentError(f"{peft.config.origin} does not name its base model. {remedy}")
-    if hub_id_of(peft.base) is not None:
-        revision = peft.config.values.get("revision")
-        return f"{peft.base}@{revision}" if revision else peft.base
-    if not os.path.exists(expand_home(peft.base)):  # noqa: PTH110 (Path.exists can raise)
-        raise SourceError(
-            f"{peft.config.origin} names the base model {peft.base!r:.200}, which is not on this "
-            f"machine. {remedy}"
-        )
-    return peft.base
-
-
-def open_adapter(source: StrPath, opener: Callable[[StrPath], Container]) -> Container:
-    """Open a GGUF adapter, a PEFT folder or either of its two files, or a Hub id of one."""
-    if isinstance(source, str | os.PathLike) and hub_id_of(source) is None:
-        path = expand_home(source)
-        folder = path.parent if path.name == PEFT_CONFIG else path
-        if os.path.lexists(folder / PEFT_WEIGHTS):  # the folder may hold a model too
-            source = folder / PEFT_WEIGHTS
-    container = opener(source)
-    if container.kind == "safetensors" and not is_peft(container):
-        raise SourceError(
-            f"{container.origin} is not a LoRA adapter. Give a GGUF adapter, or a folder with "
-            f"PEFT's {PEFT_CONFIG} and {PEFT_WEIGHTS}."
-        )
-    return container
-
-
 def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) -> Adapter:
     """The adapter's changes to the model `base`. Raises if it does not fit.
 
@@ -286,26 +246,6 @@ def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) ->
         for first in beside[:1]
     ]
     return Adapter(peft.folder, spec.architecture, peft.alpha, factors, whole, beside, notes=notes)
-
-
-def peft_factors(
-    container: Container, base: StrPath | None, *, download: bool = True
-) -> tuple[Adapter, Bindings[ModelSpec], Container]:
-    """A PEFT adapter as factors alone, and its `base`, which by default is the one that it names.
-
-    The base's weights are fetched only to compare whole tensors with.
-    """
-    peft = read_peft(container)
-    opener = open_container if peft.whole and download else partial(open_headers, tokenizer=False)
-    if base is None:
-        named = base_of(peft)
-        with naming_place(f"The base model of {peft.folder} (name another with --base, or base=)"):
-            stored = opener(named)
-    else:
-        stored = opener(base)
-    bindings = bind(Checkpoint(stored)).complete()
-    adapter = peft_adapter(peft, bindings, bool(stored.remote_bytes))
-    return only_factors(adapter, bindings), bindings, stored
 
 
 def _standard_names(names: Collection[str], spec: ModelSpec) -> dict[str, str]:

@@ -319,13 +319,13 @@ def _run_layers(
         spec = model.spec.layers[stack.layers[0]]
         index = layer if len(model._stacks) == 1 else jnp.array(layer_indices, jnp.int32)[layer]
         per_layer_input = None if per_layer_inputs is None else per_layer_inputs[:, :, layer]
-        cached_at, borrowed = (kind.stack, index), None
+        cached_at, shared_kv = (kind.stack, index), None
         if spec.mixer.borrows is not None:
             # A layer that shares its KV cache has a unique spec, so it is alone in its stack.
             cached_at = places[spec.mixer.borrows]
             shared, _ = earlier[cached_at[0]]
-            borrowed = jax.tree.map(itemgetter(0), shared)
-        run_block = partial(block, borrowed=borrowed, per_layer_input=per_layer_input)
+            shared_kv = jax.tree.map(itemgetter(0), shared)
+        run_block = partial(block, shared_kv=shared_kv, per_layer_input=per_layer_input)
 
         @partial(jax.checkpoint, prevent_cse=False)  # remat: only each layer's input is saved
         def run(x: Array) -> tuple[Array, tuple[Store, Taps]]:

@@ -151,12 +151,12 @@ def test_an_encoder_merges_without_its_idle_pooler(tmp_path, out):
 
 def test_calibration_sees_the_merged_weights(tiny_llama, tmp_path, monkeypatch):
     def improve(self, *_):
-        tensor = self._source.tensors["blk.1.ffn_down.weight"]
+        tensor = self._model.tensors["blk.1.ffn_down.weight"]
         seen.extend([tensor.floats(), slice_reader(tensor)(slice(None))])
         raise KeyboardInterrupt
 
     seen, sums = [], write_adapter(tiny_llama, tmp_path / "peft")
-    monkeypatch.setattr(Calibration, "improve", improve)
+    monkeypatch.setattr(Calibration, "round_with_feedback", improve)
     with pytest.raises(KeyboardInterrupt):
         q7x2.convert(
             tiny_llama, tmp_path / "m.gguf", "Q8_0", calibrate="self", lora=tmp_path / "peft"

@@ -218,3 +218,9 @@ def test_q2_0_is_what_llama_cpp_writes_and_runs(wide_gguf, out):
     tokens = np.arange(5, 25)[None]
     logits = q7x2.forward(q7x2.load(out), tokens)
     assert relative_error(llama_cpp_logits(out, tokens), logits) < 5e-2
+
+
+def test_a_pattern_that_matches_nothing_is_said_before_the_model_runs(wide, out, monkeypatch):
+    monkeypatch.setattr("q7x2.conversion.calibrate.Calibration.costs", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="matches no matrix"), pytest.raises(ZeroDivisionError):
+        q7x2.convert(wide, out, size="9bpw", tensor_types={"atn_v": "Q8_0"})

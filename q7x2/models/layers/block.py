@@ -26,7 +26,7 @@ def block(
     request: Request,
     *,
     past: Any = None,
-    borrowed: Store | None = None,
+    shared_kv: Store | None = None,
     per_layer_input: Array | None = None,
     after_mixer: bool = False,
 ) -> tuple[Array, Store, Taps]:
@@ -34,7 +34,7 @@ def block(
 
     Args:
         past: The mixer's view of the cache, if there is one.
-        borrowed: The new keys and values of the layer whose KV cache this one shares, if any.
+        shared_kv: The new keys and values of the layer whose KV cache this one shares, if any.
         per_layer_input: Its per-layer embedding, `[B, T, side_width]`, if any.
         after_mixer: `x` is the tap `mixer.residual` of an earlier call, so the mixer is left out.
 
@@ -50,7 +50,7 @@ def block(
 
     mixer, rope = mixer_for(spec.mixer), spec.mixer.rope
     rotation = positions.rotations[rope] if rope else None
-    inputs = MixerInputs(rotation, past, borrowed, positions.group_ends)
+    inputs = MixerInputs(rotation, past, shared_kv, positions.group_ends)
     mixed, entries = mixer.mix(scope, x if spec.norms_after else scope.norm(x, "attn_norm"), inputs)
     if not after_mixer:  # otherwise nothing uses the mixer's result, and XLA drops it
         x = residual(x, mixed, "post_attention_norm", "attn_output_norm")

@@ -54,7 +54,7 @@ class AttentionMixer(Mixer):
         q = q.reshape(*x.shape[:2], spec.heads, -1)
         q, gate = prepared(q[..., : spec.head_dim], "attn_q_norm"), q[..., spec.head_dim :]
         q = _with_temperature(scope.offer(_QUERIES, q), spec.sharpening, inputs.past)
-        new = inputs.borrowed
+        new = inputs.shared_kv
         if new is None:
             # With `value_is_key`, the first and the last are the same array.
             k, v = (part.reshape(*x.shape[:2], spec.kv_heads, -1) for part in (rest[0], rest[-1]))
@@ -66,7 +66,7 @@ class AttentionMixer(Mixer):
         if spec.gated:
             mixed *= jax.nn.sigmoid(gate)
         (output,) = scope.project(mixed.reshape(*x.shape[:2], -1), "attn_output")
-        return output, new if inputs.borrowed is None else {}
+        return output, new if inputs.shared_kv is None else {}
 
     def empty_store(self, layers: int, cache: Paging) -> Store:
         if not self.spec.causal:

@@ -19,7 +19,7 @@ class MixerInputs(NamedTuple):
 
     rotation: Rotation | None  # the tables for the mixer's `rope`
     past: Any  # the mixer's `view` of the cache
-    borrowed: Store | None  # the new cache entries of the layer that it `borrows` from
+    shared_kv: Store | None  # the new cache entries of the layer that it `borrows` from
     group_ends: Array | None  # [B, T]: the index of the last token in each token's group
 
 

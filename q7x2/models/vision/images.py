@@ -91,10 +91,12 @@ def _decoded(opened: Callable[[], Image], name: str) -> Image:
     try:
         image = ImageOps.exif_transpose(opened())
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        # Pillow warns from half of the size that it refuses, and a warning may be set to raise.
+        most = (Image.MAX_IMAGE_PIXELS or 0) * (1 if isinstance(error, Warning) else 2)
         raise SourceError(
-            f"{name} has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which is too many "
-            "to decode safely. Scale it down first."
+            f"{name} has more than {most:,} pixels, which is too many to decode safely. "
+            "Scale it down first."
         ) from None
     except Image.UnidentifiedImageError:
         raise SourceError(
