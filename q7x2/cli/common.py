@@ -94,7 +94,9 @@ def model_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(source: "Source", options: argparse.Namespace) -> "q7x2.Model":
-    return q7x2.load(source, **model_settings(options), progress=True)
+    model = q7x2.load(source, **model_settings(options), progress=True)
+    source.fetched.container.close()  # or the pages that were read would stay mapped
+    return model
 
 
 def load_tower(source: "str | Source", options: argparse.Namespace) -> "q7x2.Tower":
