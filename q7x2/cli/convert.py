@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-plan", metavar="FILE", help="write the chosen formats, to edit and reuse")
     add("--mmproj", metavar="OUT", help="also write the vision tower, to this file")
     add("--dry-run", action="store_true", help="list the formats, size, memory and disk; no work")
+    add("--q7x2-only", action="store_true", help="write it even if llama.cpp would misread it")
     add("--json", action="store_true", help="print JSON")
 
     add = parser.add_argument_group("adapters").add_argument

@@ -43,6 +43,7 @@ class Contents:
         is_folder: The source is a Hugging Face folder, not a GGUF.
         notes: What the user should know, if these are written.
         unmerged: The tensors that an adapter has changed, as they were before.
+        misread: A sentence for each thing from which llama.cpp would compute something else.
     """
 
     metadata: dict[str, Any]
@@ -51,6 +52,14 @@ class Contents:
     is_folder: bool
     notes: Notes
     unmerged: dict[str, Tensor] = field(default_factory=dict)
+    misread: list[str] = field(default_factory=list)
+
+    def check_for_llama_cpp(self, q7x2_only: bool) -> None:
+        if self.misread and not q7x2_only:
+            raise UnsupportedError(
+                f"{' '.join(self.misread)} To write a file for q7x2 alone, pass --q7x2-only "
+                "(q7x2_only=True)."
+            )
 
 
 def read_contents(source: Source, in_mmproj: Collection[str] = ()) -> Contents:

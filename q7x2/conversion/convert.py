@@ -49,6 +49,7 @@ def convert(
     base: StrPath | None = None,
     override_kv: Overrides = (),
     chat_template: StrPath | None = None,
+    q7x2_only: bool = False,
 ) -> Conversion:
     """Write a model as GGUF, one tensor at a time. The files appear whole or not at all.
 
@@ -94,6 +95,7 @@ def convert(
         override_kv: Keys to set, such as `{"general.name": "Tiny"}`, or in llama-quantize's
             spelling, `["general.name=str:Tiny"]`.
         chat_template: A file of Jinja, to be the default chat template.
+        q7x2_only: Write the file even if llama.cpp would compute something else from it.
 
     Returns:
         The files that were written, their size, and the format of each tensor.

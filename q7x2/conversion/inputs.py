@@ -68,6 +68,7 @@ def read_inputs(
     if options.is_calibrated or imatrix is not None:
         contents = in_newer_layout(contents, source, imatrix and list(imatrix))
     contents = with_merged_adapter(contents, source)
+    contents.check_for_llama_cpp(options.q7x2_only)
     if options.edits:
         contents.notes.extend(_check_edits(contents, source, options.edits))
     if imatrix is not None:

@@ -75,6 +75,7 @@ class Options:
     output_type: str | None = _option(check=format_name)
     embedding_type: str | None = _option(check=format_name)
     allow_requantize: bool = _option(False)
+    q7x2_only: bool = _option(False)
     split_max_tensors: int | None = _option()
     split_max_size: int | None = _option(check=parse_size)
     calibrate: StrPath | Iterable[StrPath] | None = _option()

@@ -39,6 +39,7 @@ def save(
     source: StrPath | None = None,
     overwrite: bool = False,
     progress: bool = False,
+    q7x2_only: bool = False,
 ) -> Conversion:
     """Write a model as GGUF, with its source's tokenizer and keys. No value is rounded.
 
@@ -52,6 +53,7 @@ def save(
         source: Where the model came from. It is needed only if that has moved or changed.
         overwrite: Replace the file if it exists.
         progress: Show a progress bar on standard error.
+        q7x2_only: Write the file even if llama.cpp would compute something else from it.
 
     Returns:
         The file that was written, its size, and the format of each tensor.
@@ -73,6 +75,7 @@ def save(
         if source is None:
             origin.check_unchanged(opened.container)
         contents = read_contents(opened)
+        contents.check_for_llama_cpp(q7x2_only)
         check_target(path, overwrite=overwrite, inputs=opened.files)
         changed = _changed_tensors(with_own_head_if_adapted(model), opened.bindings.complete())
         contents = in_newer_layout(contents, opened, changed.keys() - {HEAD})
