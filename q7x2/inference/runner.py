@@ -36,7 +36,7 @@ from q7x2.inference.parts import (
 )
 from q7x2.inference.streaming import LayerWeights, LayerwiseModel
 from q7x2.io.names import EXPERTS_SUFFIX, in_layer
-from q7x2.meshes import on_auto_axes
+from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.cache import Cache
 from q7x2.models.layers.block import block
 from q7x2.models.layers.feed_forward import EXPERTS_SUM, dense
@@ -326,7 +326,8 @@ def _run(watch: bool, moves: bool, layer: BoundLayer, given: LayerInput) -> Any:
         x, routing = taps["mixer.residual"].value, Routing.of(taps)
         weighted = routing.x * jnp.linalg.norm(routing.shares, axis=-1, keepdims=True)
         inputs[ALL_EXPERTS] = real_rows(Site(weighted, taps["experts.tokens"].mask))
-    return inputs if watch else {}, routing, (x, entries) if moves else None
+    results = inputs if watch else {}, routing, (x, entries) if moves else None
+    return constrained(results, layer.stack.mesh)  # so that every host can read them
 
 
 @xla.repeatable_jit()

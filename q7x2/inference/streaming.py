@@ -22,7 +22,7 @@ from q7x2.inference.batches import Batch, DeviceValues, TokenValues, padded_batc
 from q7x2.inference.parts import WATCHING, Activations, inputs_of
 from q7x2.io.names import EMBEDDING, EXPERTS_SUFFIX, HEAD, in_layer
 from q7x2.io.tensor import SliceReader, Tensor, slice_reader
-from q7x2.meshes import on_auto_axes
+from q7x2.meshes import constrained, on_auto_axes
 from q7x2.models.assemble import layer_tensors, outer_tensors
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
@@ -263,7 +263,8 @@ class StreamedModel(LayerwiseModel):
         if self.mesh is None:
             return FloatBank.of(name, _transposed(matrix, dtype))
         split = Split(self.mesh, None)
-        return FloatBank.of(name, split.placed(matrix.swapaxes(-1, -2)).astype(dtype), split)
+        values = split.placed(matrix.swapaxes(-1, -2)).astype(dtype)  # which may pad the rows
+        return FloatBank((), ((name, matrix.shape[-2]),), (), split, values=values)
 
 
 class StreamedTower(StreamedModel):
@@ -307,8 +308,8 @@ class FloatBank(Bank):
     values: Array = field(kw_only=True)
 
     @classmethod
-    def of(cls, name: str, values: Array, split: Split | None = None) -> "FloatBank":
-        return cls((), ((name, values.shape[-1]),), (), split, values=values)
+    def of(cls, name: str, values: Array) -> "FloatBank":
+        return cls((), ((name, values.shape[-1]),), (), None, values=values)
 
     def multiply(self, layer_index: Any, x: Array, chosen: Any = None, **_: Any) -> Array:
         def product(values: Array, x: Array) -> Array:
@@ -353,7 +354,7 @@ _embed_patches = xla.repeatable_jit(0, 3, 4)(embed_patches)
 @xla.repeatable_jit(0)
 @on_auto_axes
 def _head_inputs(spec: ModelSpec, outer: Stack, mask: Array, x: Array) -> Activations:
-    return inputs_of(head(spec, outer, x, mask, WATCHING)[1])
+    return constrained(inputs_of(head(spec, outer, x, mask, WATCHING)[1]), outer.mesh)
 
 
 @xla.repeatable_jit(0)

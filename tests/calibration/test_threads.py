@@ -12,9 +12,10 @@ PROGRAM = """
 import os, sys, q7x2.cli
 source, out, cores = sys.argv[1:]
 os.sched_getaffinity = lambda _: range(int(cores))  # the quantizers' own threads
-own = ["--calibrate", "self", "--chunks", "2"]
-assert not q7x2.cli.main(["convert", source, "--quant", "Q4_0", *own, "-o", f"{out}/model.gguf"])
-assert not q7x2.cli.main(["imatrix", source, *own, "-o", f"{out}/imatrix.gguf"])
+own = ["self", "--chunks", "2"]
+convert = ["convert", source, "--quant", "Q4_0", "--calibrate", *own, "-o", f"{out}/model.gguf"]
+assert not q7x2.cli.main(convert)
+assert not q7x2.cli.main(["imatrix", source, "-f", *own, "-o", f"{out}/imatrix.gguf"])
 """
 
 

@@ -88,7 +88,7 @@ q7x2.convert(sys.argv[1], sys.argv[2], size=int(sys.argv[3]), chunks=16)
     for finished in (
         "conversion.calibrate.own_chunks",
         "conversion.calibrate.measure_fisher",
-        "calibration.layerwise.measure_row_hessians",
+        "calibration.feedback.measure_row_hessians",
         "inference.runner.Runner.inputs",
     ):
         monkeypatch.setattr(f"q7x2.{finished}", lambda *_, **__: pytest.fail("It ran again."))
