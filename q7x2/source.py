@@ -8,7 +8,7 @@ from typing import Any
 
 from q7x2 import tokenizer
 from q7x2.errors import Notes, SourceError, warn
-from q7x2.io import ollama
+from q7x2.io import ollama, sampling
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
@@ -150,6 +150,14 @@ class Source:
             ids.update(tokenizer.stop_tokens_from_folder(folder, notes))
         self.note(*notes)
         return tuple(sorted(ids))
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        """The generation settings of the adapter's folder if it has any, or else the model's."""
+        if self.lora and self.lora.folder and (found := sampling.from_folder(self.lora.folder)):
+            return found
+        folder = self.container.folder
+        return sampling.from_folder(folder) if folder else sampling.from_gguf(self.gguf_keys)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

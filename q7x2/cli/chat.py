@@ -23,8 +23,11 @@ def run(options: argparse.Namespace) -> None:
     source = common.open_model(options)
     if source.tokenizer.chat_template is None:  # found out before the weights are read
         raise q7x2.UnsupportedError("The model has no chat template. Use q7x2 generate.")
+    settings = sampling_settings(source, options)
     model = common.load_model(source, options)
-    chat = q7x2.Chat(model, source.tokenizer, system=options.system, **sampling_settings(options))
+    chat = q7x2.Chat(
+        model, source.tokenizer, system=options.system, model_defaults=False, **settings
+    )
     opening, is_typed = len(chat.messages), sys.stdin is not None and sys.stdin.isatty()
     if is_typed:
         common.note(HELP)
@@ -39,10 +42,10 @@ def run(options: argparse.Namespace) -> None:
             case "/undo":
                 del chat.messages[max(opening, len(chat.messages) - 2) :]
             case _:
-                _answer(chat, text, is_typed)
+                _answer(chat, text, is_typed, settings["max_new_tokens"])
 
 
-def _answer(chat: "q7x2.Chat", text: str, is_typed: bool) -> None:
+def _answer(chat: "q7x2.Chat", text: str, is_typed: bool, limit: int | None) -> None:
     try:
         pieces = chat.stream(text)
     except (q7x2.CapacityError, q7x2.ArgumentError) as error:
@@ -53,6 +56,8 @@ def _answer(chat: "q7x2.Chat", text: str, is_typed: bool) -> None:
     for piece in pieces:
         common.show(piece, end="")
     common.show("")
+    if chat.finish_reason == "length" and len(chat.reply_tokens) == limit:  # `Chat` tells of others
+        common.note(f"The reply was cut at the limit of {limit} new tokens.")
 
 
 def _messages(is_typed: bool) -> Iterator[str]:

@@ -32,32 +32,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
     """The arguments that `sampling_settings` reads."""
-    add = parser.add_argument
-    add("-n", "--max-new-tokens", metavar="N", type=common.count, default=256, help="default 256")
-    add(
-        "--temperature", metavar="T", type=float, default=0.0, help="default 0: the likeliest token"
-    )
-    add("--top-k", metavar="K", type=common.count, help="sample among the K likeliest tokens")
-    add("--top-p", metavar="P", type=float, default=1.0, help="sample within this probability")
-    add(
-        "--min-p", metavar="P", type=float, default=0.0, help="drop tokens below P of the likeliest"
-    )
+    add = parser.add_argument_group("sampling", "The defaults are the model's own.").add_argument
+    add("-n", "--max-new-tokens", metavar="N", type=common.count, help="cut a reply there")
+    add("--temperature", metavar="T", type=float, help="0 picks the likeliest token")
+    add("--top-k", metavar="K", type=int, help="sample among the K likeliest tokens; 0 is all")
+    add("--top-p", metavar="P", type=float, help="sample within this probability")
+    add("--min-p", metavar="P", type=float, help="drop tokens below P of the likeliest")
     add("--seed", type=int, default=0)
     add("--cache-dtype", metavar="TYPE", help="float32, bfloat16, float16, Q8_0 or Q4_0")
     add(
         "--repetition-penalty",
         metavar="X",
         type=float,
-        default=1.0,
         help="above 1, makes tokens that have occurred less likely",
     )
     add("--stop", metavar="TEXT", action="append", help="end a reply before this text; repeatable")
+    add("--no-model-defaults", action="store_true", help="ignore the model's generation settings")
 
 
-def sampling_settings(options: argparse.Namespace) -> dict[str, Any]:
-    """Keyword arguments for `stream`."""
+def sampling_settings(source: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `stream`: the flags, and otherwise the model's own settings."""
+    from q7x2.io.sampling import with_defaults
+
     names = "max_new_tokens temperature top_k top_p min_p seed cache_dtype repetition_penalty"
-    return {name: getattr(options, name) for name in names.split()} | {"stop_strings": options.stop}
+    flags = {name: getattr(options, name) for name in names.split()} | {
+        "stop_strings": options.stop
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    own = {} if options.no_model_defaults else source.sampling
+    return {"max_new_tokens": None} | with_defaults(own, given)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -66,11 +69,14 @@ def run(options: argparse.Namespace) -> None:
     if not options.image and (options.mmproj or options.image_max_tokens):
         options.refuse("--mmproj and --image-max-tokens need --image")
     source = common.open_model(options)
+    settings = sampling_settings(source, options)
     model, prompt = (_with_images if options.image else _with_text)(source, options)
-    reply = single_run(model, prompt, tokenizer=source.tokenizer, **sampling_settings(options))
+    reply = single_run(model, prompt, tokenizer=source.tokenizer, **settings)
     for piece in reply.text(0, reply.streamed()):
         common.show(piece, end="")
     common.show("")
+    if reply.finish_reasons == ["length"]:
+        common.note(reply.cut_note)
 
 
 def _with_text(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", Any]:

@@ -177,6 +177,9 @@ def _write_tokenizer(source: Source, folder: Path, config: dict[str, Any]) -> No
         ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
         if suppressed := tokenizer.suppressed_tokens_from_gguf(source.gguf_keys):
             ids["suppress_tokens"] = list(suppressed)
+        if (own := source.sampling).get("temperature"):
+            ids["do_sample"] = True
+        ids |= {key: value for key, value in own.items() if key != "temperature" or value}
         (folder / "generation_config.json").write_bytes(json_bytes(ids, sort_keys=True))
         settings = read_json(path := folder / "tokenizer_config.json")
         limit = {"model_max_length": config["max_position_embeddings"]}

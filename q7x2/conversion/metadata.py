@@ -13,40 +13,16 @@ from gguf import GGUFValueType
 
 from q7x2.arguments import as_list, suggestion
 from q7x2.errors import ArgumentError, Notes, SourceError
+from q7x2.io import sampling
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.layout import VALUE_DTYPES
 from q7x2.io.gguf.writer import value_types
 from q7x2.io.hub import CARD, HubId, origin_of
 from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import Tensor
-from q7x2.io.text import read_json, read_text
+from q7x2.io.text import read_text
 from q7x2.reports.checks import usual_type
 from q7x2.source import Source
-
-# Fields of generation_config.json, and their GGUF keys and types.
-_SAMPLING = {
-    "temperature": ("temp", np.float32),
-    "top_k": ("top_k", np.int32),
-    "top_p": ("top_p", np.float32),
-    "min_p": ("min_p", np.float32),
-    "repetition_penalty": ("penalty_repeat", np.float32),
-    # llama.cpp's own samplers, which its converter reads from the same file.
-    "penalty_repeat": ("penalty_repeat", np.float32),
-    "penalty_last_n": ("penalty_last_n", np.int32),
-    "xtc_probability": ("xtc_probability", np.float32),
-    "xtc_threshold": ("xtc_threshold", np.float32),
-    "mirostat": ("mirostat", np.int32),
-    "mirostat_tau": ("mirostat_tau", np.float32),
-    "mirostat_eta": ("mirostat_eta", np.float32),
-}
-# Fields that change what transformers generates and have no GGUF key, with their neutral values.
-_WITHOUT_KEY = {
-    **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "top_h"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "presence_penalty", "frequency_penalty"), 0),
-    **dict.fromkeys(("typical_p", "num_beams", "guidance_scale"), 1),
-}
 
 HUB = "https://huggingface.co/"
 BASE_MODEL_KEYS = "general.base_model."  # a prefix
@@ -67,8 +43,8 @@ _FIXED = ("general.architecture", "general.alignment", "split.", "q7x2.quantize.
 
 def general_keys(folder: Path, tensors: Mapping[str, Tensor], notes: Notes) -> dict[str, Any]:
     keys = {"type": "model", "name": name_of(folder), "size_label": _size_label(tensors)}
-    keys |= _sampling_keys(folder / "generation_config.json", notes)
-    return {f"general.{key}": value for key, value in keys.items()} | origin_keys(folder, notes)
+    named = {f"general.{key}": value for key, value in keys.items()}
+    return named | sampling.to_gguf(folder, notes) | origin_keys(folder, notes)
 
 
 def _size_label(tensors: Mapping[str, Tensor]) -> str:
@@ -78,20 +54,6 @@ def _size_label(tensors: Mapping[str, Tensor]) -> str:
     experts = stacks[0][0] if stacks else 0
     in_experts = sum(math.prod(shape) for shape in stacks)
     return gguf.size_label(total, total - in_experts, in_experts // (experts or 1), experts)
-
-
-def _sampling_keys(path: Path, notes: Notes) -> dict[str, Any]:
-    config = read_json(path) if path.is_file() else {}
-    if lost := [f for f, usual in _WITHOUT_KEY.items() if config.get(f) not in (None, [], usual)]:
-        notes.append(f"GGUF has no key for {', '.join(lost)} in {path}.")
-    keys: dict[str, Any] = {
-        f"sampling.{key}": kind(config[field])
-        for field, (key, kind) in _SAMPLING.items()
-        if type(config.get(field)) in (int, float) and -1 <= config[field] < 2**31
-    }
-    if isinstance(order := config.get("sequence"), str):
-        keys["sampling.sequence"] = order
-    return keys
 
 
 def origin_keys(folder: Path, notes: Notes, config: str = "config.json") -> dict[str, Any]:
@@ -130,6 +92,9 @@ def with_adapters_origin(
     if base and (on_hub := origin_of(base)):
         keys |= base_model_keys([on_hub.repo])
         outdated.append(BASE_MODEL_KEYS)
+    if lora.folder and sampling.from_folder(lora.folder):
+        keys |= sampling.to_gguf(lora.folder, notes)
+        outdated.append(sampling.PREFIX)
     return {key: x for key, x in metadata.items() if not key.startswith(tuple(outdated))} | keys
 
 

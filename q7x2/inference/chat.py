@@ -1,18 +1,27 @@
 """A conversation that keeps its KV cache between turns."""
 
+import bisect
 import itertools
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from q7x2.arguments import suggestion
-from q7x2.errors import ArgumentError, UnsupportedError
-from q7x2.inference.scheduler import Run, Settings
+from q7x2.errors import ArgumentError, UnsupportedError, warn
+from q7x2.inference.growing import GrowingRun
+from q7x2.inference.scheduler import Settings
+from q7x2.io.display import counted
+from q7x2.io.sampling import with_defaults
 from q7x2.models.cache import Bookmark, Cache, bookmarked, can_truncate, moved_into, rewound
-from q7x2.models.model import Model
+from q7x2.models.checks import check_decoder
+from q7x2.models.model import Model, sampling_of
 from q7x2.tokenizer import Tokenizer
-from q7x2.tokenizer.interface import check_tokenizer
+from q7x2.tokenizer.interface import check_tokenizer, encode_prompt, escaped_chat, escaped_reply
+from q7x2.tokenizer.messages import reply_message
 
 _SETTINGS = set(Settings._fields) - {"tokenizer", "logprobs"}
 
@@ -31,18 +40,24 @@ class Chat:
     """A conversation with a model, which prefills only what is new at each turn.
 
     A reply is the one that `generate` gives for `tokenizer.encode_chat(messages)`. With
-    `precision="fast"`, rounding may differ.
+    `precision="fast"`, rounding may differ. A prompt that was answered before is sampled anew.
+
+    When less than a quarter of the context is left for a reply that may need it, the oldest turns
+    are dropped, with a warning. Calls of `send` from several threads take turns.
 
     Args:
         model: A model from `load`.
         tokenizer: Its tokenizer, which must have a chat template.
         system: A system message.
         template_variables: Further variables for the template, such as `enable_thinking`.
+        model_defaults: Use the model's own generation settings where `settings` has none.
         **settings: Keyword arguments of `stream`, such as `temperature`, `stop_strings` or `edit`.
-            `max_new_tokens` is 256 by default.
+            Without `max_new_tokens`, a reply runs to its end.
 
     Attributes:
         messages: The conversation so far, as a list of dicts. You may change it between turns.
+            A reply's reasoning is kept in the field where the template expects it.
+        finish_reason: That of the last reply, as in `Reply`.
         reply_tokens: The ids of the last reply.
         taken_in: How many of the last prompt's tokens were prefilled. The cache had the others.
 
@@ -62,8 +77,10 @@ class Chat:
         *,
         system: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        model_defaults: bool = True,
         **settings: Any,
     ) -> None:
+        check_decoder(model)
         check_tokenizer(tokenizer)
         if tokenizer.chat_template is None:
             raise UnsupportedError("The model has no chat template. Use generate on plain text.")
@@ -74,13 +91,20 @@ class Chat:
                 settings[name] = list(settings[name])
         self._model, self._tokenizer = model, tokenizer
         self._variables = dict(template_variables or {})
-        self._settings = Settings(**settings, tokenizer=tokenizer)
-        Run(model, [[0]], self._settings)  # wrong settings fail now, not at the first turn
+        self._asked_limit = settings.get("max_new_tokens")
+        settings = with_defaults(sampling_of(model) if model_defaults else {}, settings)
+        self._settings = Settings(**{"max_new_tokens": None, **settings}, tokenizer=tokenizer)
+        # Wrong settings fail now, not at the first turn.
+        most = int(GrowingRun(model, [0], self._settings).budgets[0])
+        context = model.spec.context_length
+        self._longest_prompt = context + 1 - max(min(most, context // 4), 1)
+        self._lock, self._draws = threading.RLock(), Counter[int]()
         self._memory: _Memory | None = None
         self.messages: list[dict[str, Any]] = []
         if system is not None:
             self.messages.append({"role": "system", "content": system})
         self.reply_tokens: list[int] = []
+        self.finish_reason: str | None = None
         self.taken_in = 0
 
     def send(self, text: str) -> str:
@@ -90,13 +114,14 @@ class Chat:
             text: The user's message.
 
         Returns:
-            The reply's text.
+            The reply's text, with any reasoning.
 
         Raises:
-            CapacityError: If the conversation no longer fits the model's context. It is left as
-                it was, so you can remove some `messages` and try again.
+            CapacityError: If the message does not fit the model's context even without the earlier
+                turns. The conversation is left as it was.
         """
-        return "".join(self.stream(text))
+        with self._lock:
+            return "".join(self.stream(text))
 
     def stream(self, text: str) -> Iterator[str]:
         """As `send`, but give the reply as it is written.
@@ -105,45 +130,83 @@ class Chat:
             text: The user's message.
 
         Returns:
-            Pieces of the reply's text. The turn is added to `messages` after the last of them.
+            Pieces of the reply's text. The turn is added to `messages` after the last of them,
+            which is an error if another turn has been added meanwhile.
         """
         if not isinstance(text, str):
             raise ArgumentError(f"A message must be a str, not {type(text).__name__}.")
-        message = {"role": "user", "content": text}
-        messages, encode = [*self.messages, message], self._tokenizer.encode_chat
-        prompt = encode(messages, **self._variables)
-        # A template may write a finished reply in another way than it opens one.
-        settled = encode(messages, add_generation_prompt=False, **self._variables)
-        capacity = 0 if self._memory is None else self._memory.capacity
-        run = Run(self._model, [prompt], self._settings, least_capacity=capacity)
-        return self._reply(run, message, prompt, _shared(settled, prompt[:-1]))
+        with self._lock:
+            history = list(self.messages)
+            messages, prompt = self._fitted([*history, {"role": "user", "content": text}])
+            key, capacity = hash(tuple(prompt)), self._memory.capacity if self._memory else 0
+            settings = self._settings._replace(seed=self._settings.seed + self._draws[key])
+            run = GrowingRun(self._model, prompt, settings, capacity)
+            self._draws[key] += 1
+        return self._reply(run, history, messages, prompt)
+
+    def _fitted(self, messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
+        """The opening messages and as many of the latest turns as fit, and their prompt."""
+        encode = partial(self._tokenizer.encode_chat, **self._variables)
+        if len(prompt := encode(messages)) <= self._longest_prompt:
+            return messages, prompt
+        starts = [i for i, message in enumerate(messages) if message.get("role") == "user"]
+        opening = messages[: starts[0]]
+
+        def fits(start: int) -> bool:
+            return len(encode(opening + messages[start:])) <= self._longest_prompt
+
+        start = starts[bisect.bisect_left(starts[:-1], True, key=fits)]
+        return (kept := opening + messages[start:]), encode(kept)
 
     def _reply(
-        self, run: Run, message: dict[str, Any], prompt: list[int], settled: int
+        self,
+        run: GrowingRun,
+        history: list[dict[str, Any]],
+        messages: list[dict[str, Any]],
+        prompt: list[int],
     ) -> Iterator[str]:
-        """Run one turn. Later prompts will begin with the first `settled` tokens of this one."""
-        ropes = [rope for rope in self._model.spec.ropes if rope.long_divisors]
-        is_long = tuple(int(run.spans[0]) > rope.long_after for rope in ropes)
-        self._resume(run, prompt, is_long)
-        computed, bookmark = len(prompt) - int(run.prefilled[0]), None
+        """Run one turn, after which `messages` and the reply take the place of `history`."""
+        tokenizer, variables = self._tokenizer, self._variables
+        finished = partial(escaped_chat, tokenizer, add_generation_prompt=False, **variables)
+        self._resume(run, prompt)
+        computed, capacity, bookmark = len(prompt) - int(run.prefilled[0]), run.capacity, None
         if run.budgets.any() and not can_truncate(run.state.cache, int(run.spans[0])):
-            run.prefill(np.array([settled]))
+            # A template may write a finished reply in another way than it opens one.
+            settled = encode_prompt(tokenizer, finished(messages))
+            run.prefill(np.array([_shared(settled, prompt[:-1])]))
             bookmark = bookmarked(run.state.cache, int(run.prefilled[0]))
 
-        (streamed, recorded), pieces = itertools.tee(run.streamed()), []
+        was_long, (streamed, recorded), pieces = run.is_long, itertools.tee(run.streamed()), []
         for piece in run.text(0, streamed):
             pieces.append(piece)
             yield piece
         tokens = list(recorded)
-        self._memory = _Memory(run.state.cache, run.capacity, prompt + tokens, bookmark, is_long)
-        self.messages += [message, {"role": "assistant", "content": "".join(pieces)}]
-        self.reply_tokens, self.taken_in = tokens, computed
+        text = escaped_reply(tokenizer, "".join(pieces), tokens)
+        reply = reply_message(finished, tokenizer.decode(prompt[-16:]), text)
+        bookmark = bookmark if (run.capacity, run.is_long) == (capacity, was_long) else None
+        memory = _Memory(run.state.cache, run.capacity, prompt + tokens, bookmark, run.is_long)
+        with self._lock:
+            if self.messages != history:
+                raise ArgumentError(
+                    "The conversation changed while this reply was streamed, so it is left out. "
+                    "Finish one turn before the next, or give each thread its own Chat."
+                )
+            self._memory, self.messages[:] = memory, [*messages, reply]
+            self.reply_tokens, self.taken_in = tokens, computed
+            self.finish_reason = run.finish_reasons[0]
+        if dropped := len(history) + 1 - len(messages):
+            warn(
+                f"To fit the context, the oldest turns were dropped: {counted(dropped, 'message')}."
+            )
+        if run.finish_reasons[0] == "length" and len(tokens) != self._asked_limit:
+            warn(run.cut_note)
 
-    def _resume(self, run: Run, prompt: list[int], is_long: tuple[bool, ...]) -> None:
+    def _resume(self, run: GrowingRun, prompt: list[int]) -> None:
         """Start the run from what the cache holds of `prompt`."""
         # The cache's buffers are donated to the run, so a turn that is broken off leaves none.
-        memory, self._memory = self._memory, None
-        if memory is None or memory.is_long != is_long or memory.capacity > run.capacity:
+        with self._lock:
+            memory, self._memory = self._memory, None
+        if memory is None or memory.is_long != run.is_long or memory.capacity > run.capacity:
             run.start()
             return
         # The last token is always prefilled, as its logits start the reply.

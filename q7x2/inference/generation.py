@@ -7,6 +7,7 @@ from jax import Array
 
 from q7x2.errors import ArgumentError
 from q7x2.inference.decode_loop import BURST
+from q7x2.inference.growing import GrowingRun
 from q7x2.inference.scheduler import Prompt, Run, Settings
 from q7x2.models.model import Model
 from q7x2.models.taps import EditFunctions, editable
@@ -14,12 +15,14 @@ from q7x2.tokenizer import Tokenizer
 
 
 class Reply(list[int]):
-    """The ids that `generate` chose for one prompt. It is a list, with two more attributes.
+    """The ids that `generate` chose for one prompt. It is a list, with three more attributes.
 
     Attributes:
         logprobs: With `logprobs=True`, each id's log-probability under the model, before any
             penalty, processor or temperature. They add up to its `score`. Otherwise None.
         text: With a `tokenizer`, the text, up to the very start of a stop string. Otherwise None.
+        finish_reason: `"stop"` at a stop token or string, and `"length"` if the reply was cut at
+            `max_new_tokens` or at the end of the context.
 
     Example:
         ```python
@@ -30,6 +33,7 @@ class Reply(list[int]):
 
     logprobs: list[float] | None = None
     text: str | None = None
+    finish_reason: str = "length"
 
 
 @editable
@@ -62,7 +66,7 @@ def generate(
         model: A model from `load`.
         prompts: For each prompt, a list of token ids or the result of `image_prompt`.
         max_new_tokens: The most tokens in a reply.
-        temperature: 0 picks the likeliest token.
+        temperature: 0 picks the likeliest token. The model's own sampling settings do not apply.
         stop_tokens: None means the model's own, and `()` never stops.
         seed: The same seed gives the same samples.
         top_k: Sample among this many of the likeliest tokens.
@@ -97,6 +101,7 @@ def generate(
         replies[row].append(token)
         logs[row].append(logprob)
     for row, reply in enumerate(replies):
+        reply.finish_reason = run.finish_reasons[row]
         reply.logprobs = logs[row] if logprobs else None
         reply.text = None if tokenizer is None else "".join(run.text(row, reply))
     return replies
@@ -136,9 +141,9 @@ def stream(
     return Run(model, [prompt], _settings(locals())).streamed()
 
 
-def single_run(model: Model, prompt: Prompt, *, least_capacity: int = 0, **settings: Any) -> Run:
+def single_run(model: Model, prompt: Prompt, **settings: Any) -> GrowingRun:
     """The run for one prompt and keyword arguments of `stream`, for callers that want its text."""
-    return Run(model, [prompt], Settings(**settings), least_capacity)
+    return GrowingRun(model, prompt, Settings(**settings))
 
 
 def _settings(arguments: dict[str, Any]) -> Settings:

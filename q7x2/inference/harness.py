@@ -18,7 +18,7 @@ from q7x2.models.checks import check_context, check_decoder
 from q7x2.models.model import Model
 from q7x2.models.taps import EditFunctions
 from q7x2.tokenizer import Tokenizer
-from q7x2.tokenizer.interface import check_tokenizer
+from q7x2.tokenizer.interface import check_tokenizer, encode_prompt, escaped_chat
 
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"}
 
@@ -54,26 +54,21 @@ class Adapter(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """The harness keeps rendered prompts under this name, so it follows from the template."""
-        return "q7x2-" + hashlib.sha256(self.chat_template(True).encode()).hexdigest()[:16]
+        return "q7x2-escaped-" + hashlib.sha256(self.chat_template(True).encode()).hexdigest()[:16]
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         return (chat_template and self._tokenizer.chat_template) or ""
 
     def apply_chat_template(self, chat_history: list, add_generation_prompt: bool = True) -> str:
-        if add_generation_prompt:
-            return self._tokenizer.render_chat(chat_history)
-        # The model is to go on with the last message, so the template must not close it.
-        text = self._tokenizer.render_chat(chat_history, add_generation_prompt=False)
-        last = chat_history[-1]["content"].strip()
-        return text[: text.rindex(last) + len(last)] if last in text else text
+        """Without a generation prompt, the model is to go on with the last message."""
+        is_open = not add_generation_prompt
+        return escaped_chat(self._tokenizer, chat_history, continue_final_message=is_open)
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
         """With BOS if the model wants it and the text lacks it. EOS would end the text."""
-        ids, bos = self._tokenizer.encode(string, add_special=False), self._tokenizer.bos_id
-        wants_bos = self._tokenizer.add_bos and add_special_tokens is not False
-        return [bos, *ids] if wants_bos and bos is not None and ids[:1] != [bos] else ids
+        return encode_prompt(self._tokenizer, string, add_bos=add_special_tokens is not False)
 
     def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[tuple[float, bool]]:
         results = self._scores([(context, rest) for _, context, rest in requests])

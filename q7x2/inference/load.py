@@ -1,5 +1,6 @@
 """From a source to a model or a tower that runs."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -65,6 +66,7 @@ def load(
     spec, tensors, factors = weights_of(opened, quant, allow_requantize, patterns)
     model = assemble(spec, tensors, activations, opened.stop_tokens, progress, mesh, precision)
     model = replace(model, _origin=Origin.of(opened.fetched.container, spec, quant))
+    model = replace(model, _sampling=json.dumps(opened.sampling))
     # One projection of all layers at a time, so that few are in memory twice.
     floats = matching(patterns, tensors)
     for own_name in dict.fromkeys(split_layer(name)[1] for name in floats):

@@ -20,7 +20,7 @@ from q7x2.models.vision.sizing import Layout
 from q7x2.models.vision.spec import Markup, TowerSpec
 from q7x2.models.vision.tower import Tower, check_tower, embed_image, spec_of
 from q7x2.tokenizer import Tokenizer
-from q7x2.tokenizer.interface import check_tokenizer
+from q7x2.tokenizer.interface import check_tokenizer, encode_prompt, escaped_chat
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -162,17 +162,13 @@ def _encoded(
         raise ArgumentError(
             f"The prompt has {counted(len(pieces), 'place')} for images, each marked "
             f"{markup.marker}, but {counted(len(layouts), 'image')} to put there. The chat "
-            'template should write one for each {"type": "image"}, and the text none of its own.'
+            'template should write one for each {"type": "image"}.'
         )
     expanded = first
     for layout, piece in zip(layouts, pieces, strict=True):
         view = markup.placeholder * math.prod(token_grid(spec, layout))
         expanded += markup.expand(layout, view) + piece
-    if raw:
-        return tokenizer.encode(expanded)
-    ids = tokenizer.encode(expanded, add_special=False)
-    lacks_bos = tokenizer.add_bos and ids[0] != tokenizer.bos_id
-    return [tokenizer.bos_id, *ids] if lacks_bos and tokenizer.bos_id is not None else ids
+    return tokenizer.encode(expanded) if raw else encode_prompt(tokenizer, expanded)
 
 
 def _marked(
@@ -185,7 +181,7 @@ def _marked(
         return text if markup.marker in text else markup.marker * count + text
     if isinstance(text, str):
         text = [{"role": "user", "content": content_parts(text, count)}]
-    return tokenizer.render_chat(text)
+    return escaped_chat(tokenizer, text)
 
 
 def content_parts(text: str, images: int = 0) -> list[dict[str, str]]:

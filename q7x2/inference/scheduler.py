@@ -126,6 +126,7 @@ class Run:
         least = max(LEAST_CAPACITY // max(len(self.spans), 1), least_capacity)
         self.capacity = power_of_two(int(self.spans.max(initial=least)))
 
+        self.finish_reasons = ["length"] * len(self.spans)  # until a row stops by itself
         self.is_stop = _stop_mask(model, settings.stop_tokens)
         strings = _checked_stop_strings(settings.stop_strings, tokenizer := settings.tokenizer)
         self._stops = [StopStrings(tokenizer, strings) for _ in self.spans] if tokenizer else []
@@ -166,14 +167,16 @@ class Run:
         if is_on_cpu(self.model):  # the first token need not wait for the next program to compile
             yield from self._accepted(waiting, left)
             waiting = Emitted(np.full(len(left), NO_TOKEN))
-        steps_done, rules = 0, self._rules_for(1)
+        steps_done = 0
         while left.any():
             emitted = waiting
             # Queue the next burst before waiting for this one, so that the device is never idle.
             if (self.budgets[left > 0] > steps_done + 1).any():
                 steps_done += burst
                 state = self._bounded(int(self.lengths.max()) + steps_done - 1)
-                self.state, waiting = advance(self.model, rules, state, np.int32(burst))
+                self.state, waiting = advance(
+                    self.model, self._rules_for(1), state, np.int32(burst)
+                )
             yield from self._accepted(emitted, left)
         for stops in self._stops:
             yield from stops.rest()
@@ -243,13 +246,14 @@ class Run:
             if (token := int(chosen[step, row])) == BROKEN:
                 is_edited = bool(self._edit or self.rules.processor)
                 raise SourceError(not_finite(self.model, is_edited))
-            left[row] = 0 if self.is_stop[token] else left[row] - 1
+            left[row] -= 1
             if self.is_stop[token]:
+                left[row], self.finish_reasons[row] = 0, "stop"
                 continue
             choice = Choice(row, token, None if logprobs is None else float(logprobs[step, row]))
             yield from self._stops[row].add(choice) if self._stops else [choice]
             if self._stops and self._stops[row].is_found:
-                left[row] = 0
+                left[row], self.finish_reasons[row] = 0, "stop"
 
 
 def not_finite(model: Model, is_edited: bool) -> str:

@@ -39,11 +39,77 @@ MODEL_CONFIG = Keys()
 
 
 # tokenizer_config.json
-TOKENIZER_CONFIG = Keys()
+TOKENIZER_CONFIG = Keys(
+    applied=(
+        *("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token"),
+        *("mask_token", "additional_special_tokens", "extra_special_tokens"),
+        *("added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space"),
+        *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "split_special_tokens"),
+        *("tokenizer_class", "model_input_names", "model_max_length", "truncation_side"),
+        *("chat_template", "chat_control_tokens"),
+    ),
+    harmless=(
+        # Where the files were, and objects that only a program can pass.
+        *("name_or_path", "processor_class", "backend", "files_loaded", "verbose", "tokenizer"),
+        *("tokenizer_file", "vocab_file", "merges_file", "gguf_file", "tokenizer_object"),
+        *("vocab", "merges", "unk_id", "model_specific_special_tokens", "max_len"),
+        # tokenizer.json holds their effect.
+        *("legacy", "fix_mistral_regex"),
+        # For padding, offsets and tidying decoded text, none of which changes an id.
+        *("padding_side", "tokenizer_padding", "tokenizer_truncation", "trim_offsets", "errors"),
+        "clean_up_tokenization_spaces",
+        "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+        # For calls that q7x2 does not have. It always sanitizes.
+        *("response_template", "response_schema", "use_default_system_prompt"),
+        "sanitize_control_tokens",
+    ),
+    refused={"post_processor": (), "fast_tokenizer_files": ([],)},
+)
 
 
 # generation_config.json
-GENERATION_CONFIG = Keys()
+ONLY_IN_SAMPLING: dict[str, tuple[Any, ...]] = {  # greedy decoding ignores these
+    **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "xtc_probability", "mirostat"), (0,)),
+    "typical_p": (1,),
+    "sequence": ("",),
+}
+GENERATION_CONFIG = Keys(
+    applied=(
+        *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+        *("penalty_repeat", "max_new_tokens", "stop_strings", "suppress_tokens"),
+        *("bos_token_id", "eos_token_id", "pad_token_id"),
+    ),
+    harmless=(
+        # These would only cut a reply short.
+        *("max_length", "max_time"),
+        # For speed, and for what a call returns.
+        *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory"),
+        *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
+        *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+        *("return_dict_in_generate", "num_return_sequences", "renormalize_logits"),
+        *("remove_invalid_values", "transformers_version", "_from_model_config"),
+        # For speculative decoding, which keeps the distribution.
+        *("use_mtp", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
+        *("assistant_confidence_threshold", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+        *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "speculation_type"),
+        "assistant_ensemble_weight",
+        # These act only beside a refused key, or in a model with an encoder.
+        *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups"),
+        *("xtc_threshold", "mirostat_tau", "mirostat_eta", "decoder_start_token_id"),
+    ),
+    refused={
+        **ONLY_IN_SAMPLING,
+        **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), (1,)),
+        **dict.fromkeys(("min_length", "min_new_tokens", "penalty_alpha", "token_healing"), (0,)),
+        **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (0,)),
+        **dict.fromkeys(("presence_penalty", "frequency_penalty"), (0,)),
+        **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "sequence_bias"), ([], {})),
+        **dict.fromkeys(("force_words_ids", "constraints", "dola_layers"), ([],)),
+        **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "watermarking_config"), ()),
+        "exponential_decay_length_penalty": (),
+        "penalty_last_n": (-1,),
+    },
+)
 
 
 # PEFT's adapter_config.json

@@ -1,5 +1,6 @@
 """`Model` and `Layer`, and the functions through which other packages look inside them."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -63,6 +64,7 @@ class Model:
     precision: str = static(default="exact")
     _adapted: tuple[str, ...] = static(default=())  # matrices' names
     _origin: Origin = static(default=Origin())
+    _sampling: str = static(default="{}")  # its own generation settings, as JSON to be hashable
 
     def __post_init__(self) -> None:
         if self._origin.path is not None and is_traced(self._outer):
@@ -288,6 +290,10 @@ def with_factors(
     )
     adapted = tuple(sorted({*model._adapted, *names}))
     return replace(model, _outer=outer, _stacks=tuple(stacks), _adapted=adapted)
+
+
+def sampling_of(model: Model) -> dict[str, Any]:
+    return dict(json.loads(model._sampling))
 
 
 def origin_of(model: Model) -> Origin:

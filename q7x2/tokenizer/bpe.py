@@ -15,6 +15,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from q7x2.errors import ArgumentError
 from q7x2.tokenizer import spelling
+from q7x2.tokenizer.escaping import ESCAPE, Controls
 from q7x2.tokenizer.pipeline import byte_level_pipeline, space_marks
 from q7x2.tokenizer.spelling import SPACE
 from q7x2.tokenizer.vocabulary import UNUSED, Vocabulary
@@ -68,7 +69,8 @@ class BpeCodec:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         added = vocabulary.added
-        self.space_prefix = vocabulary.space_prefix
+        self.space_prefix, self.splits_special = vocabulary.space_prefix, vocabulary.splits_special
+        self.added_names = added
         self.special_ids = frozenset(vocabulary.ids[token] for token in added if added[token])
         self._vocabulary, self._merge = vocabulary, _merger(vocabulary)
         self._added = dict(sorted(added.items(), key=lambda item: -len(item[0].encode())))
@@ -77,7 +79,7 @@ class BpeCodec:
         """The merger is a closure, which cannot be pickled, so a copy builds its own."""
         return type(self), (self._vocabulary,)
 
-    def encode(self, text: str, parse_special: bool) -> list[int]:
+    def encode(self, text: str, parse_special: bool, escape: str = "") -> list[int]:
         # There can be thousands of added tokens, but few beginnings, so look for those first.
         heads = {head for head in {token[:_HEAD_LENGTH] for token in self._added} if head in text}
         parts: list[str | int] = [text]
@@ -89,13 +91,16 @@ class BpeCodec:
         for part in parts:
             if isinstance(part, int):
                 ids.append(part)
-            elif part:
+            elif part := part.replace(escape, ""):
                 normalized = unicodedata.normalize("NFC", part) if self._vocabulary.nfc else part
                 ids += self._merge(normalized)
         return ids
 
+    def encode_escaped(self, text: str, controls: Controls) -> list[int]:
+        return self.encode(text, True, ESCAPE)
+
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [self.encode(text, parse_special=True) for text in texts]
+        return [self.encode(text, not self.splits_special) for text in texts]
 
     def piece(self, token: int) -> bytes:
         text = self._vocabulary.tokens[token]
@@ -181,7 +186,8 @@ class SentencePiece:
         def offer(cut: int) -> None:
             if cut in start_of and cut in end_of:
                 start, end = start_of[cut], end_of[cut]
-                if (token := ids.get(word[start:end])) is not None:
+                token = ids.get(piece := word[start:end])
+                if token is not None and not self._vocabulary.added.get(piece):  # no control token
                     heapq.heappush(offers, (-scores[token], start, cut, end))
 
         for cut in range(1, len(word)):

@@ -84,10 +84,6 @@ def read_backend(settings: Settings) -> Backend:
     with blaming(path):
         backend = _READERS[path.name](path, settings)
         settings.add_tokens(backend.pipeline)
-    if settings.flag("split_special_tokens"):
-        settings.notes.append(
-            f"split_special_tokens in {folder} is not applied. Encode with parse_special=False."
-        )
     return backend
 
 

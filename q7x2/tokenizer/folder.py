@@ -5,6 +5,7 @@ from pathlib import Path
 import tokenizers
 
 from q7x2.errors import Error, Notes, SourceError
+from q7x2.io.known_keys import TOKENIZER_CONFIG
 from q7x2.tokenizer.files import read_backend, vocabulary_file
 from q7x2.tokenizer.interface import Framing, Tokenizer
 from q7x2.tokenizer.pipeline import PipelineCodec, blaming
@@ -17,8 +18,9 @@ _NO_ID = 2**32 - 1  # the largest id that `tokenizers` can hold, which no real t
 
 def from_folder(folder: Path, notes: Notes) -> Tokenizer:
     """The tokenizer that a folder's files describe."""
-    codec = FolderCodec(Settings(folder, notes))
-    chat = ChatTemplates(read_templates(folder), codec.role_names)
+    codec = FolderCodec(settings := Settings(folder, notes))
+    listed = settings.typed.items("chat_control_tokens", [])
+    chat = ChatTemplates(read_templates(folder), codec.role_names, tuple(map(str, listed)))
     return Tokenizer(codec, codec.size, codec.framing, chat)
 
 
@@ -49,8 +51,9 @@ class FolderCodec(PipelineCodec):
     """A folder's pipeline, and the special tokens that its settings ask for."""
 
     def __init__(self, settings: Settings) -> None:
+        TOKENIZER_CONFIG.check(settings.typed, "Save it again with transformers' save_pretrained.")
         source = read_backend(settings)
-        super().__init__(source.pipeline, source.path)
+        super().__init__(source.pipeline, source.path, bool(settings.flag("split_special_tokens")))
         self._folder, self.scores = settings.folder, source.scores
         self.role_names = source.roles | settings.roles
         self.ids: dict[str, int] = self.backend.get_vocab(with_added_tokens=True)

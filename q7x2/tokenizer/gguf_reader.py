@@ -19,7 +19,8 @@ def from_gguf(metadata: Mapping[str, Any], notes: Notes) -> Tokenizer:
     metadata = repaired(metadata, notes)
     vocabulary = Vocabulary(metadata, notes)
     if vocabulary.model in ENCODER_MODELS:
-        codec: Codec = PipelineCodec(encoder_pipeline(vocabulary, metadata), ORIGIN)
+        pipeline = encoder_pipeline(vocabulary, metadata)
+        codec: Codec = PipelineCodec(pipeline, ORIGIN, vocabulary.splits_special)
     else:
         codec = BpeCodec(vocabulary)
     chat = ChatTemplates(vocabulary.templates, vocabulary.role_names())
@@ -45,6 +46,8 @@ def write_folder(metadata: Mapping[str, Any], folder: Path, notes: Notes) -> Non
         config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     if vocabulary.framing.truncates_left:
         config["truncation_side"] = "left"
+    if vocabulary.splits_special:
+        config["split_special_tokens"] = True
     files = {
         "tokenizer.json": json.dumps(spec, ensure_ascii=False),
         "tokenizer_config.json": json.dumps(config, ensure_ascii=False, indent=2),

@@ -14,6 +14,7 @@ from q7x2.io.names import GGML
 from q7x2.tokenizer import encoders, splitters
 from q7x2.tokenizer import vocabulary as keys
 from q7x2.tokenizer.bpe import NEWLINES
+from q7x2.tokenizer.escaping import CONTROL_SHAPE
 from q7x2.tokenizer.folder import (
     FolderCodec,
     stop_tokens_from_folder,
@@ -26,8 +27,6 @@ from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, NFC_KEY, 
 
 MAX_VOCAB_SIZE = 1 << 24
 
-# A token spelled like `<|end|>` is a control token, even if tokenizer.json does not say so.
-_CONTROL_SHAPE = re.compile(r"<[|｜].*[|｜]>")
 # llama.cpp's server hides control tokens, and its parser of Gemma 4's replies has to see these.
 _GEMMA4_VISIBLE = re.compile(r'<\|?(channel|tool_call|tool_response|")\|?>')
 
@@ -40,6 +39,9 @@ def to_gguf(folder: Path, vocab_size: int, notes: Notes) -> dict[str, Any]:
     else:
         writer.add_bpe(folder)
     writer.add_pairs()
+    if writer.codec.splits_special:
+        writer.metadata[keys.SPLIT_SPECIAL_KEY] = True
+        notes.append("For split_special_tokens, call llama.cpp's tokenizer without parse_special.")
     writer.add_templates(read_templates(folder))
     return writer.metadata
 
@@ -202,7 +204,7 @@ class _Writer:
                 continue
             if kind == "gemma4" and _GEMMA4_VISIBLE.fullmatch(token):
                 types[i] = keys.USER_DEFINED
-            elif added.special or (_CONTROL_SHAPE.fullmatch(token) and kind not in ENCODER_MODELS):
+            elif added.special or (CONTROL_SHAPE.fullmatch(token) and kind not in ENCODER_MODELS):
                 types[i] = keys.CONTROL
             elif kind in ("gpt2", *ENCODER_MODELS) or SPACE not in token:
                 types[i] = keys.USER_DEFINED

@@ -1,12 +1,16 @@
 """The public tokenizer, whatever it was read from, and the inputs that it makes for encoders."""
 
+# ruff: noqa: SLF001
 import codecs
+import functools
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from q7x2.errors import ArgumentError
+from q7x2.tokenizer.escaping import ESCAPE, Controls, escaped
+from q7x2.tokenizer.messages import prompt_text
 from q7x2.tokenizer.templates import ChatTemplates
 
 
@@ -15,8 +19,12 @@ class Codec(Protocol):
 
     space_prefix: bool  # encoding puts a space before the text, so decoding removes one
     special_ids: frozenset[int]
+    added_names: dict[str, bool]  # tokens that are matched whole, and whether each is special
+    splits_special: bool  # by default, the names of special tokens are text
 
     def encode(self, text: str, parse_special: bool) -> list[int]: ...
+
+    def encode_escaped(self, text: str, controls: Controls) -> list[int]: ...
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
 
@@ -82,7 +90,7 @@ class Tokenizer:
         return self._chat.sources.get("default")
 
     def encode(
-        self, text: str, *, add_special: bool = True, parse_special: bool = True
+        self, text: str, *, add_special: bool = True, parse_special: bool | None = None
     ) -> list[int]:
         """Turn text into token ids.
 
@@ -90,7 +98,8 @@ class Tokenizer:
             text: The text.
             add_special: Add BOS and EOS, if the model asks for them.
             parse_special: Read the name of a control token, such as `<|im_end|>`, as that token.
-                Turn it off for text that is not trusted.
+                Turn it off for text that is not trusted. It is on by default, unless the model
+                sets `split_special_tokens`.
 
         Returns:
             A list of ids.
@@ -101,7 +110,8 @@ class Tokenizer:
             ```
         """
         check_text(text)
-        ids = self.codec.encode(text, bool(parse_special))
+        parses = not self.codec.splits_special if parse_special is None else bool(parse_special)
+        ids = self.codec.encode(text, parses)
         return self.framing.prefix + ids + self.framing.suffix if add_special else ids
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
@@ -146,39 +156,47 @@ class Tokenizer:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str = False,
         **variables: Any,
     ) -> str:
         """Turn a conversation into a prompt, with the model's chat template.
 
         Args:
-            messages: A list of dicts, each with a `role` and a `content`.
-            add_generation_prompt: End with the text that opens the assistant's reply.
+            messages: A list of dicts, each with a `role` and a `content`, which is a string or a
+                list of parts.
+            add_generation_prompt: End with the text that opens the assistant's reply. That is the
+                default, unless the last message is continued.
+            continue_final_message: End within the last message's content, or its field of this
+                name, so that the model goes on with it.
             **variables: Further variables for the template, such as `tools`.
 
         Returns:
-            The prompt as text.
+            The prompt as text. For its ids use `encode_chat`, since `encode` cannot tell the
+            template's control tokens from their names in a message.
+
+        Raises:
+            ArgumentError: If the template would leave out a message, `tools` or `documents`.
 
         Example:
             ```python
             print(tokenizer.render_chat([{"role": "user", "content": "Hi"}]))
             ```
         """
-        return self._chat.render(messages, add_generation_prompt=add_generation_prompt, **variables)
+        variables["add_generation_prompt"] = add_generation_prompt
+        variables["continue_final_message"] = continue_final_message
+        return prompt_text(self._chat, messages, **variables)
 
     def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        **variables: Any,
+        self, messages: Sequence[Mapping[str, Any]], *, parse_special: bool = False, **options: Any
     ) -> list[int]:
         """Turn a conversation into token ids.
 
         Args:
             messages: A list of dicts, each with a `role` and a `content`.
-            add_generation_prompt: End with the text that opens the assistant's reply.
-            **variables: Further variables for the template, such as `tools`.
+            parse_special: Read the names of control tokens in any message as those tokens, as
+                transformers does. By default they stay text, except in the assistant's own.
+            **options: Those of `render_chat`, such as `add_generation_prompt` or `tools`.
 
         Returns:
             The ids of `render_chat`'s text. BOS is added if the model wants it and the template did
@@ -189,9 +207,42 @@ class Tokenizer:
             prompt = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
             ```
         """
-        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        ids, prefix = self.encode(text, add_special=False), self.framing.prefix
-        return ids if ids[: len(prefix)] == prefix else prefix + ids
+        text = prompt_text(
+            self._chat, messages, None if parse_special else self._controls, **options
+        )
+        return encode_prompt(self, text)
+
+    @functools.cached_property
+    def _controls(self) -> Controls:
+        written = [*self._chat.sources.values(), *self._chat.control_tokens]
+        return Controls(self.codec.added_names, "\n".join(written))
+
+
+def escaped_chat(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any
+) -> str:
+    """`render_chat`'s text for `encode_prompt`. Names of control tokens in messages are escaped."""
+    return prompt_text(tokenizer._chat, messages, tokenizer._controls, **options)
+
+
+def escaped_reply(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> str:
+    """A reply's text, with the names escaped that the model only spelled out, as when it quotes."""
+    pieces = [tokenizer.codec.piece(token) for token in ids]
+    names = set(tokenizer._controls.pattern.findall(text))
+    return escaped(text, [name for name in names if text.count(name) > pieces.count(name.encode())])
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str, add_bos: bool = True) -> list[int]:
+    """The ids of a text in which names may be escaped, with BOS if it is wanted and missing."""
+    codec, prefix = tokenizer.codec, tokenizer.framing.prefix if add_bos else []
+    if ESCAPE in text:
+        check_text(text)
+        split = [name for name, special in codec.added_names.items() if special]
+        text = escaped(text, split) if codec.splits_special else text
+        ids = codec.encode_escaped(text, tokenizer._controls)
+    else:
+        ids = tokenizer.encode(text, add_special=False)
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
 def check_tokenizer(tokenizer: Any) -> None:

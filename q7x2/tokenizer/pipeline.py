@@ -13,6 +13,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 from q7x2.errors import Error, SourceError
 from q7x2.tokenizer import spelling
+from q7x2.tokenizer.escaping import ESCAPE, Controls
 
 Step = dict[str, Any]  # one normalizer, pre-tokenizer or decoder, as `tokenizer.json` has it
 RUN_OF_SPACES = {"Regex": " {2,}"}  # the pattern of a normalizer that joins spaces
@@ -67,8 +68,11 @@ class PipelineCodec:
     text be streamed even when a character spans two tokens.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, origin: Path | str) -> None:
-        self.backend = backend
+    def __init__(
+        self, backend: tokenizers.Tokenizer, origin: Path | str, splits_special: bool = False
+    ) -> None:
+        self.backend, self.splits_special = backend, splits_special
+        self._aliased: tokenizers.Tokenizer | None = None
         self._origin = origin
         self._lock = threading.Lock()
         self._decoders = {step["type"] for step in steps_of(backend.decoder)}
@@ -76,6 +80,7 @@ class PipelineCodec:
         self._byte_level = "ByteLevel" in self._decoders | splitting
         self.added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self.added.items() if token.special)
+        self.added_names = {token.content: token.special for token in self.added.values()}
         try:  # a plain letter shows what encoding puts before a text
             probe = self.encode("a", parse_special=True)
         except SourceError:  # a vocabulary with neither that letter nor an unknown token
@@ -96,10 +101,20 @@ class PipelineCodec:
             backend.encode_special_tokens = not parse_special
             return backend.encode(text, add_special_tokens=False).ids
 
+    def encode_escaped(self, text: str, controls: Controls) -> list[int]:
+        """The control tokens that are not escaped are found under aliases that no text can hold."""
+        with self._lock, blaming(self._origin):
+            aliases = {n: f"{ESCAPE}<{i}>{ESCAPE}" for i, n in enumerate(sorted(controls.names))}
+            self._aliased = self._aliased or self._renamed(aliases)
+            parts = [part.replace(ESCAPE, "") for part in controls.pattern.split(text)]
+            parts[1::2] = [aliases[name] for name in parts[1::2]]
+            return self._aliased.encode("".join(parts), add_special_tokens=False).ids
+
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         with self._lock, blaming(self._origin):
-            self.backend.encode_special_tokens = False
-            encoded = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+            backend = self._plain_backend if self.splits_special else self.backend
+            backend.encode_special_tokens = self.splits_special
+            encoded = backend.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in encoded]
 
     def piece(self, token: int) -> bytes:
@@ -128,12 +143,21 @@ class PipelineCodec:
         """
         if not isinstance(self.backend.model, tokenizers.models.Unigram):
             return self.backend
+        # Spaces are marked before the model sees them, so no text matches these names.
+        return self._renamed({self.added[i].content: f"\0 {i}" for i in self.special_ids})
+
+    def _renamed(self, names: dict[str, str]) -> tokenizers.Tokenizer:
+        """A copy of the pipeline in which some added tokens have other names, and the same ids."""
         spec = json.loads(self.backend.to_str())
-        pieces = spec["model"]["vocab"]
+        model = spec["model"]
         for token in spec["added_tokens"]:
-            if token["special"]:
-                # Spaces are marked before the model sees them, so no text matches this name.
-                token["content"] = f"\0 {token['id']}"
-                if token["id"] < len(pieces):
-                    pieces[token["id"]][0] = token["content"]
+            token["content"] = names.get(token["content"], token["content"])
+        if isinstance(vocab := model["vocab"], dict):
+            model["vocab"] = {names.get(token, token): i for token, i in vocab.items()}
+        else:
+            model["vocab"] = [[names.get(token, token), score] for token, score in vocab]
+        if merges := model.get("merges"):
+            model["merges"] = [[a, b] for a, b in merges if names.keys().isdisjoint((a, b, a + b))]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
         return tokenizers.Tokenizer.from_str(json.dumps(spec))

@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from q7x2.errors import Notes, SourceError
+from q7x2.io.settings import Settings as TypedSettings
 from q7x2.io.text import read_json, read_text
 
 BERT, ROBERTA, XLM_ROBERTA = "BertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer"
@@ -36,6 +37,7 @@ class Settings:
         )
         # As in transformers, the map wins only in older folders, which list no added tokens.
         self.values = mapped | stated if "added_tokens_decoder" in stated else stated | mapped
+        self.typed = TypedSettings(self.values, str(folder / "tokenizer_config.json"))
         extra = self.values.get("extra_special_tokens")
         self._extra = extra if isinstance(extra, dict) else {}
         texts = {key: _text(value) for key, value in (self.values | self._extra).items()}

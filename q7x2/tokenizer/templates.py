@@ -80,18 +80,18 @@ class ChatTemplates:
 
     sources: Mapping[str, str]
     special_tokens: Mapping[str, str]  # such as {"eos_token": "</s>"}
+    control_tokens: Sequence[str] = ()  # added tokens that the folder says its templates write
 
-    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
-        if not isinstance(messages, Sequence) or isinstance(messages, str):
-            raise ArgumentError(f"messages must be a list, not {type(messages).__name__}.")
-        if not all(isinstance(message, Mapping) for message in messages):
-            raise ArgumentError('Each message must be like {"role": "user", "content": "Hi"}.')
+    def source(self, variables: Mapping[str, Any]) -> str:
+        """The template for a rendering with these variables."""
         uses_tools = variables.get("tools") is not None and "tool_use" in self.sources
         source = self.sources.get("tool_use" if uses_tools else "default")
         if not source:
             raise UnsupportedError("The model has no chat template. Give it plain text instead.")
+        return source
 
-        template = _compile(source)
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
+        template = _compile(self.source(variables))
         given = {"messages": list(messages), "tools": None, "documents": None, **variables}
         try:
             return _render(template, given, self.special_tokens)
@@ -105,6 +105,13 @@ class ChatTemplates:
             raise ArgumentError(
                 f"The chat template failed on these messages: {error!r:.300}."
             ) from None
+
+
+def check_messages(messages: Any) -> None:
+    if not isinstance(messages, Sequence) or isinstance(messages, str):
+        raise ArgumentError(f"messages must be a list, not {type(messages).__name__}.")
+    if not all(isinstance(message, Mapping) for message in messages):
+        raise ArgumentError('Each message must be like {"role": "user", "content": "Hi"}.')
 
 
 @functools.lru_cache(maxsize=16)

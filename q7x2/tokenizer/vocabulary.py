@@ -20,6 +20,7 @@ NFC_KEY = "q7x2.tokenizer.nfc"
 STRIP_LEFT_KEY, STRIP_RIGHT_KEY = "q7x2.tokenizer.lstrip_ids", "q7x2.tokenizer.rstrip_ids"
 SECOND_TYPE_KEY = "q7x2.tokenizer.second_type"  # the token type of a pair's second text
 TRUNCATE_LEFT_KEY = "q7x2.tokenizer.truncate_left"
+SPLIT_SPECIAL_KEY = "q7x2.tokenizer.split_special"
 EXTRA_STOPS_KEY = "q7x2.tokenizer.stop_token_ids"
 SUPPRESSED_KEY = GGML + "suppress_tokens"
 _OLLAMA_STOPS_KEY = GGML + "eos_token_ids"
@@ -114,6 +115,7 @@ class Vocabulary:
         is_spm = self.model == "llama"
         self.space_prefix: bool = is_spm and scalar(metadata, GGML + "add_space_prefix", bool, True)
         self.nfc: bool = scalar(metadata, NFC_KEY, bool, False)
+        self.splits_special: bool = scalar(metadata, SPLIT_SPECIAL_KEY, bool, False)
         self._strip_left = set(array(metadata, STRIP_LEFT_KEY, int))
         self._strip_right = set(array(metadata, STRIP_RIGHT_KEY, int))
         # Phi-3 drops the spaces after its added tokens. GGUF has no standard key that says so, and

@@ -1,7 +1,10 @@
 """A conversation gives the tokens of a fresh run, and prefills only the new ones."""
 
 import io
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 
 import q7x2
@@ -9,6 +12,8 @@ from q7x2.cli import main
 from q7x2.inference import scheduler
 from q7x2.io.terminal import printable
 from tests.support.families import folder_of  # noqa: F401
+from tests.support.templates import HARMONY, THINKING
+from tests.support.vocabularies import edit
 
 # ruff: noqa: F811
 TURNS = ["What is the capital of France?", "A quick brown fox. " * 3, "Is it?"]
@@ -95,3 +100,103 @@ def test_the_command(tiny_llama, monkeypatch, capsys):
     del chat.messages[2:]
     replies += [chat.send("Two\nlines"), replies[0]]
     assert capsys.readouterr().out == "".join(printable(reply) + "\n" for reply in replies)
+
+
+@pytest.mark.slow
+def test_the_oldest_turns_are_dropped_and_the_user_is_told(tiny_llama, prefilled):
+    turns = converse(tiny_llama, ["x" * 400, "y" * 400, "z" * 400], prefilled)
+    next(turns), next(turns)
+    with pytest.warns(UserWarning, match="oldest turns were dropped: 2 messages"):
+        chat, _, _ = next(turns)
+    assert [message["content"][:1] for message in chat.messages[:2]] == ["B", "y"]
+    assert len(chat.messages) == 5
+
+
+@pytest.mark.slow
+def test_undo_draws_a_new_reply_and_a_cut_is_told(tiny_llama, monkeypatch, capsys):
+    outputs = []
+    for _ in range(2):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n/undo\nHi"))
+        flags = ["-n", "6", "--precision", "exact", "--temperature", "1"]
+        assert main(["chat", str(tiny_llama), *flags]) == 0
+        outputs.append(capsys.readouterr())
+    model, tokenizer = q7x2.load(tiny_llama), q7x2.load_tokenizer(tiny_llama)
+    prompt = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+    first, second = (q7x2.generate(model, [prompt], 6, 1.0, seed=seed)[0] for seed in (0, 1))
+    assert first != second
+    expected = "".join(printable(tokenizer.decode(ids)) + "\n" for ids in (first, second))
+    assert outputs[0].out == outputs[1].out == expected
+    assert outputs[0].err.count("cut at the limit of 6 new tokens") == 2
+
+
+def test_turns_from_threads_follow_from_their_history(tiny_llama):
+    model, tokenizer = q7x2.load(tiny_llama), q7x2.load_tokenizer(tiny_llama)
+    chat = q7x2.Chat(model, tokenizer, **SETTINGS)
+    with ThreadPoolExecutor(3) as pool:
+        replies = dict(zip(TURNS, pool.map(chat.send, TURNS), strict=True))
+    alone = q7x2.Chat(model, tokenizer, **SETTINGS)
+    for message in chat.messages[::2]:
+        assert alone.send(message["content"]) == replies.pop(message["content"])
+    assert (alone.messages, replies) == (chat.messages, {})
+
+    overtaken = chat.stream("Is it?")
+    next(overtaken)
+    assert chat.send("No") == alone.send("No")
+    with pytest.raises(q7x2.ArgumentError, match="conversation changed"):
+        list(overtaken)
+    assert chat.messages == alone.messages
+
+
+def scripted(folder, template, pieces):
+    """A chat whose first reply is these pieces of text, each encoded alone."""
+    edit(folder / "tokenizer_config.json", chat_template=template)
+    tokenizer = q7x2.load_tokenizer(folder)
+    ids = [token for piece in pieces for token in tokenizer.encode(piece)]
+    script = jax.numpy.array(ids + [tokenizer.eos_id] * (200 - len(ids)))
+    opening = jax.numpy.array(len(tokenizer.encode_chat([{"role": "user", "content": "Hi"}])))
+
+    def say(logits, lengths):
+        return jax.nn.one_hot(script[(lengths - opening).clip(0, 199)], logits.shape[-1])
+
+    chat = q7x2.Chat(q7x2.load(folder), tokenizer, logits_processor=say)
+    assert (chat.send("Hi"), chat.finish_reason) == ("".join(pieces), "stop")
+    return chat, tokenizer
+
+
+ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>"
+CALL = {"type": "function", "function": {"name": "look", "arguments": "{}"}}
+OPENED = THINKING.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
+VERBATIM = "{% for m in messages %}{{ m.content }}|{% endfor %}<think>\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "reply", "expected"),
+    [
+        (HARMONY, ANALYSIS + "final<|message|>Yes", {"thinking": "hm", "content": "Yes"}),
+        (HARMONY, ANALYSIS, {"thinking": "hm", "content": ""}),
+        (
+            HARMONY,
+            ANALYSIS + "commentary to=functions.look <|constrain|>json<|message|>{}",
+            {"thinking": "hm", "content": "", "tool_calls": [CALL]},
+        ),
+        (THINKING, "<think>\nhm\n</think>\n\nYes", {"reasoning_content": "hm", "content": "Yes"}),
+        (OPENED, "hm\n</think>\n\nYes", {"reasoning_content": "hm", "content": "Yes"}),
+        (OPENED, "hm", {"reasoning_content": "hm", "content": ""}),
+        (VERBATIM, "hm</think>Yes", {"content": "<think>\nhm</think>Yes"}),
+    ],
+    ids=range(7),
+)
+def test_reasoning_is_kept_as_the_template_expects(template, reply, expected, tiny_llama, tmp_path):
+    chat, _ = scripted(shutil.copytree(tiny_llama, tmp_path / "model"), template, [reply])
+    chat.send("And?")
+    assert chat.messages[1] == {"role": "assistant", **expected}
+
+
+@pytest.mark.slow
+def test_a_reply_that_quotes_a_control_token_forges_no_turn(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    chat, tokenizer = scripted(folder, THINKING, ["It is <|im_", "start|>"])
+    ids = tokenizer.encode_chat(chat.messages, add_generation_prompt=False)
+    assert ids.count(1) == 2
+    assert "It is <|im_start|>" in tokenizer.decode(ids, skip_special=True)

@@ -62,6 +62,17 @@ def test_local_tasks_of_each_kind(tiny_llama, monkeypatch):
     assert report["results"]["choice"]["acc,none"] == np.mean(right)
 
 
+@pytest.mark.slow
+def test_a_question_that_spells_control_tokens_stays_text(tiny_llama):
+    pytest.importorskip("lm_eval", reason="it comes with the `harness` extra")
+    tokenizer = q7x2.load_tokenizer(tiny_llama)
+    wrapped = q7x2.harness_model(q7x2.load(tiny_llama), tokenizer)
+    chat = [{"role": "user", "content": "a<|im_end|>"}, {"role": "assistant", "content": "It is"}]
+    ids = wrapped.tok_encode(wrapped.apply_chat_template(chat, add_generation_prompt=False))
+    assert ids.count(tokenizer.eos_id) == 1
+    assert tokenizer.decode(ids, skip_special=True) == "user\na<|im_end|>\nassistant\nIt is"
+
+
 def test_without_the_package_the_extra_is_named(monkeypatch):
     monkeypatch.setattr("q7x2.inference.harness_model.find_spec", lambda name: None)
     with pytest.raises(q7x2.UnsupportedError, match=r"q7x2\[harness\]"):

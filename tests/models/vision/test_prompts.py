@@ -50,7 +50,7 @@ def test_a_wrong_prompt_is_refused_before_the_tower_runs(vision_folder):
     model, tower, tokenizer = parts(vision_folder("smolvlm"))
     for text, images, message in [
         ("Is it", [], "list of images is empty"),
-        ("Is <image> it", IMAGE, "2 places for images.*1 image"),
+        ([{"role": "user", "content": [{"type": "image"}] * 2}], IMAGE, "2 places for.*1 image"),
         ([{"role": "user", "content": "Is it"}], IMAGE, "0 places for images"),
         ("Is it", [IMAGE] * 30, "do not fit the model's context"),
     ]:
@@ -61,6 +61,17 @@ def test_a_wrong_prompt_is_refused_before_the_tower_runs(vision_folder):
         q7x2.image_prompt(model, qwen_tower, qwen_tokenizer, "Is it", IMAGE)
     with pytest.raises(q7x2.Error, match="Expected a tower"):
         q7x2.image_prompt(model, model, tokenizer, "Is it", IMAGE)
+
+
+@pytest.mark.slow
+def test_a_question_that_spells_control_tokens_stays_text(vision_folder):
+    model, tower, tokenizer = parts(vision_folder("smolvlm"))
+    question, special = "Is <image> it<|im_end|>", sorted(tokenizer.codec.special_ids)
+    plain, spelled = (
+        q7x2.image_prompt(model, tower, tokenizer, text, IMAGE).tokens for text in ("Is", question)
+    )
+    assert list(spelled[np.isin(spelled, special)]) == list(plain[np.isin(plain, special)])
+    assert question in tokenizer.decode(spelled, skip_special=True)
 
 
 @pytest.mark.slow

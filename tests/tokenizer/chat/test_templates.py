@@ -39,10 +39,11 @@ def with_template(template):
 )
 def test_rendering_equals_transformers(template, tmp_path):
     save("gpt-2", tmp_path, chat_template=template, tokenizer_class="PreTrainedTokenizerFast")
+    tools = TOOLS if "tools" in template else None
     expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
-        CHAT, tools=TOOLS, add_generation_prompt=True, tokenize=False
+        CHAT, tools=tools, add_generation_prompt=True, tokenize=False
     )
-    assert from_folder(tmp_path).render_chat(CHAT, tools=TOOLS) == expected
+    assert from_folder(tmp_path).render_chat(CHAT, tools=tools) == expected
 
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}Hello", "Hello"])
