@@ -166,7 +166,7 @@ def scripted(folder, template, pieces):
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>"
 CALL = {"type": "function", "function": {"name": "look", "arguments": "{}"}}
 OPENED = THINKING.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
-VERBATIM = "{% for m in messages %}{{ m.content }}|{% endfor %}<think>\n"
+VERBATIM = "{% for m in messages %}{{ m.content }}|{% endfor %}<think>"
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ VERBATIM = "{% for m in messages %}{{ m.content }}|{% endfor %}<think>\n"
         (THINKING, "<think>\nhm\n</think>\n\nYes", {"reasoning_content": "hm", "content": "Yes"}),
         (OPENED, "hm\n</think>\n\nYes", {"reasoning_content": "hm", "content": "Yes"}),
         (OPENED, "hm", {"reasoning_content": "hm", "content": ""}),
-        (VERBATIM, "hm</think>Yes", {"content": "<think>\nhm</think>Yes"}),
+        (VERBATIM, "hm</think>Yes", {"content": "<think>hm</think>Yes"}),
     ],
     ids=range(7),
 )

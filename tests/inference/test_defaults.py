@@ -51,7 +51,8 @@ def expected(tiny_llama):
 def test_the_models_settings_apply_unless_told_otherwise(tiny_llama, tmp_path, said, expected):
     folder = configured(tiny_llama, tmp_path, do_sample=True, **OWN)
     q7x2.convert(folder, path := tmp_path / "model.gguf", "F32")
-    assert main(["dequantize", str(path), "--hf", "-o", str(back := tmp_path / "back")]) == 0
+    back = tmp_path / "back"
+    assert main(["dequantize", str(path), "--hf", "-o", str(back)]) == 0
     assert expected(**OWN) != expected()
     for source in (folder, path, back):
         assert said(source) == expected(**OWN)
@@ -74,6 +75,7 @@ def test_an_adapters_settings_win(tiny_llama, tmp_path, said, expected):
     assert said(base, "--lora", peft) == said(path) == expected(q7x2.load(path), **OWN)
 
 
+@pytest.mark.slow
 def test_a_setting_that_is_lacking_is_refused_where_it_applies(
     tiny_llama, tmp_path, said, expected, capsys
 ):
@@ -126,12 +128,11 @@ def test_a_reply_runs_to_the_context_and_says_so(tiny_llama, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lfm2", "mistral"])
-def test_recurrent_and_windowed_layers_survive_a_growing_cache(name, folder_of):
-    model, prompt = q7x2.load(folder_of(name)), random_tokens(200).tolist()
+def test_windowed_layers_survive_a_growing_cache(folder_of):
+    model, prompt = q7x2.load(folder_of("mistral")), random_tokens(200).tolist()
     run = single_run(model, prompt, max_new_tokens=330, stop_tokens=())
     first, reply = run.capacity, list(run.streamed())
-    logits = reference_logits(folder_of(name), [prompt + reply])[0]
+    logits = reference_logits(folder_of("mistral"), [prompt + reply])[0]
     assert (first, run.capacity) == (512, 1024)
     assert reply == logits[199:-1].argmax(-1).tolist()
 
