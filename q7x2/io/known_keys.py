@@ -46,15 +46,14 @@ TOKENIZER_CONFIG = Keys(
         *("added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space"),
         *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "split_special_tokens"),
         *("tokenizer_class", "model_input_names", "model_max_length", "truncation_side"),
-        *("chat_template", "chat_control_tokens"),
+        *("chat_template", "chat_control_tokens", "legacy"),
     ),
     harmless=(
         # Where the files were, and objects that only a program can pass.
         *("name_or_path", "processor_class", "backend", "files_loaded", "verbose", "tokenizer"),
         *("tokenizer_file", "vocab_file", "merges_file", "gguf_file", "tokenizer_object"),
         *("vocab", "merges", "unk_id", "model_specific_special_tokens", "max_len"),
-        # tokenizer.json holds their effect.
-        *("legacy", "fix_mistral_regex"),
+        "fix_mistral_regex",  # the tokenizer.json that is saved with it holds its effect
         # For padding, offsets and tidying decoded text, none of which changes an id.
         *("padding_side", "tokenizer_padding", "tokenizer_truncation", "trim_offsets", "errors"),
         "clean_up_tokenization_spaces",

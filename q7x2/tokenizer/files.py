@@ -93,7 +93,7 @@ def _tokenizer_json(path: Path, settings: Settings) -> Backend:
     if isinstance(model := spec.get("model"), dict):
         model.pop("dropout", None)
     pipeline = Tokenizer.from_str(json.dumps(spec))
-    _apply_prefix_setting(pipeline, path, settings)
+    _apply_prefix_setting(pipeline, settings)
 
     # An encoder's class overrules the file.
     kind, defaults = settings.tokenizer_class(), _ROBERTA_ROLES
@@ -110,8 +110,8 @@ def _tokenizer_json(path: Path, settings: Settings) -> Backend:
     return _with_roles(pipeline, path, settings, defaults)
 
 
-def _apply_prefix_setting(pipeline: Tokenizer, path: Path, settings: Settings) -> None:
-    """Let `add_prefix_space` overrule tokenizer.json, in the class where transformers does."""
+def _apply_prefix_setting(pipeline: Tokenizer, settings: Settings) -> None:
+    """Let `add_prefix_space` overrule tokenizer.json, in the classes where transformers does."""
     wanted, kind = settings.flag("add_prefix_space"), str(settings.values.get("tokenizer_class"))
     steps = steps_of(pipeline.normalizer) + steps_of(pipeline.pre_tokenizer)
     types = {step["type"] for step in steps}
@@ -124,9 +124,14 @@ def _apply_prefix_setting(pipeline: Tokenizer, path: Path, settings: Settings) -
         pipeline.normalizer = normalizers.Sequence(space_marks(wanted))
         pipeline.pre_tokenizer = None
     elif kind.startswith(("GPT2", "Qwen")):
-        settings.notes.append(
-            f"tokenizer_config.json and {path} disagree on add_prefix_space. The second is used."
-        )
+        _set_byte_level_prefix(pipeline, wanted)
+
+
+def _set_byte_level_prefix(pipeline: Tokenizer, wanted: bool) -> None:
+    stage = pipeline.pre_tokenizer
+    last = stage[len(steps_of(stage)) - 1] if isinstance(stage, pre.Sequence) else stage
+    if isinstance(last, pre.ByteLevel):
+        last.add_prefix_space = wanted
 
 
 def _tekken(path: Path, settings: Settings) -> Backend:
@@ -183,7 +188,10 @@ def _sentencepiece(path: Path, settings: Settings) -> Backend:
     unknown = roles.get("unk_token")
     bpe = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=has_bytes)
     pipeline = Tokenizer(bpe)
-    pipeline.normalizer = normalizers.Sequence(space_marks(space_prefix))
+    if space_prefix and settings.flag("legacy") is False:  # no space after an added token
+        pipeline.pre_tokenizer = pre.Metaspace(prepend_scheme="first", split=False)
+    else:
+        pipeline.normalizer = normalizers.Sequence(space_marks(space_prefix))
     pipeline.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback()])
     # A token with spaces in it can be found only once they are marked.
     added = [
@@ -237,6 +245,7 @@ def _vocab_and_merges(path: Path, settings: Settings) -> Backend:
     if splitter == "qwen2":
         pipeline.normalizer = normalizers.NFC()
     if kind != ROBERTA:
+        _apply_prefix_setting(pipeline, settings)
         return Backend(pipeline, path, {})
     pipeline.pre_tokenizer = pre.ByteLevel(add_prefix_space=bool(settings.flag("add_prefix_space")))
     return _as_roberta(pipeline, path, settings)

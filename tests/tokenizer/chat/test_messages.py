@@ -115,6 +115,15 @@ def test_split_special_tokens_is_as_in_transformers(tmp_path):
         assert tokenizer.encode_chat(messages) == oracle(tmp_path, messages)
 
 
+@pytest.mark.parametrize(("kind", "name"), [("gpt-2", "GPT2"), ("qwen2", "Qwen2")])
+def test_add_prefix_space_overrules_a_byte_level_file(kind, name, tmp_path):
+    unset = save(kind, tmp_path, tokenizer_class=f"{name}Tokenizer", add_prefix_space=True)
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode("Hello world")
+    assert (
+        from_folder(tmp_path).encode("Hello world") == expected != unset.encode("Hello world").ids
+    )
+
+
 def test_a_template_that_takes_only_parts_gets_them(tmp_path):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     assert saved(tmp_path, templates.ONLY_PARTS).encode_chat(HI) == oracle(tmp_path, parts)
