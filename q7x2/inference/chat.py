@@ -5,7 +5,6 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +92,8 @@ class Chat:
         self._variables = dict(template_variables or {})
         self._asked_limit = settings.get("max_new_tokens")
         settings = with_defaults(sampling_of(model) if model_defaults else {}, settings)
-        self._settings = Settings(**{"max_new_tokens": None, **settings}, tokenizer=tokenizer)
+        settings.setdefault("max_new_tokens", None)
+        self._settings = Settings(**settings, tokenizer=tokenizer)
         # Wrong settings fail now, not at the first turn.
         most = int(GrowingRun(model, [0], self._settings).budgets[0])
         context = model.spec.context_length
@@ -146,7 +146,10 @@ class Chat:
 
     def _fitted(self, messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
         """The opening messages and as many of the latest turns as fit, and their prompt."""
-        encode = partial(self._tokenizer.encode_chat, **self._variables)
+
+        def encode(messages: list[dict[str, Any]]) -> list[int]:
+            return self._tokenizer.encode_chat(messages, **self._variables)
+
         if len(prompt := encode(messages)) <= self._longest_prompt:
             return messages, prompt
         starts = [i for i, message in enumerate(messages) if message.get("role") == "user"]
@@ -166,8 +169,11 @@ class Chat:
         prompt: list[int],
     ) -> Iterator[str]:
         """Run one turn, after which `messages` and the reply take the place of `history`."""
-        tokenizer, variables = self._tokenizer, self._variables
-        finished = partial(escaped_chat, tokenizer, add_generation_prompt=False, **variables)
+        tokenizer = self._tokenizer
+
+        def finished(turns: Sequence[Mapping[str, Any]]) -> str:
+            return escaped_chat(tokenizer, turns, add_generation_prompt=False, **self._variables)
+
         self._resume(run, prompt)
         computed, capacity, bookmark = len(prompt) - int(run.prefilled[0]), run.capacity, None
         if run.budgets.any() and not can_truncate(run.state.cache, int(run.spans[0])):

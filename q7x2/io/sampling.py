@@ -1,6 +1,6 @@
 """A model's own generation settings, in generation_config.json and in `general.sampling.*`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ def with_defaults(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
         UnsupportedError: If a setting that q7x2 lacks would change the reply.
     """
     stated = Settings(own, "The model's generation config")
-    readers = {
+    readers: dict[str, Callable[[str], Any]] = {
         "max_new_tokens": stated.count,
         "top_k": lambda key: max(stated.count(key, least=-1), 0),
         "stop_strings": own.get,

@@ -128,24 +128,26 @@ def _with_arguments(render: Render, messages: list[Message]) -> list[Message]:
 def _with_content(render: Render, messages: list[Message]) -> tuple[list[Message], list[int]]:
     """Each content as a string or as parts, whichever is shown, and the messages still hidden."""
 
-    def hidden(candidate: list[Message]) -> list[int]:
+    def hidden(candidate: list[Message]) -> list[int] | None:
         marks = {i: _MARK.format(i) for i, m in enumerate(candidate) if any(_texts(m))}
         text = _attempt(render, [_marked(m, marks.get(i)) for i, m in enumerate(candidate)])
-        return [i for i, mark in marks.items() if mark not in text or f"'text': '{mark}'" in text]
+        lost = [i for i, mark in marks.items() if mark not in text or f"'text': '{mark}'" in text]
+        return lost if text else None  # a template that fails tells nothing
 
     def in_forms(as_parts: Callable[[int, Message], bool]) -> list[Message]:
         return [_in_form(message, as_parts(i, message)) for i, message in enumerate(messages)]
 
-    if not (lost := hidden(messages)):
+    if (lost := hidden(messages)) == []:
         return messages, []
     candidates = [
-        in_forms(lambda i, m: isinstance(m.get("content"), str) == (i in lost)),
+        in_forms(lambda i, m: isinstance(m.get("content"), str) == (i in (lost or ()))),
         in_forms(lambda i, m: True),
         in_forms(lambda i, m: False),
         in_forms(lambda i, m: m.get("role") == "user"),
     ]
     results = [(messages, lost), *((each, hidden(each)) for each in candidates)]
-    return min(results, key=lambda result: len(result[1]))
+    rendered = [(each, places) for each, places in results if places is not None]
+    return min(rendered, key=lambda result: len(result[1]), default=(messages, []))
 
 
 def _text_of(part: Any) -> str | None:

@@ -195,3 +195,8 @@ def test_every_key_of_transformers_tokenizers_is_placed(tmp_path):
     assert sorted(key for key in keys if key not in TOKENIZER_CONFIG) == []
     with pytest.raises(q7x2.UnsupportedError, match="sets fast_tokenizer_files"):
         saved(tmp_path, CHAT_TEMPLATE, fast_tokenizer_files=["tokenizer.4.0.json"])
+
+
+def test_a_template_that_checks_a_text_is_not_taken_to_drop_it(tmp_path):
+    check = "{{ raise_exception('Greet') if messages[0].content != 'Hi' }}"
+    assert saved(tmp_path, check + CHAT_TEMPLATE).encode_chat(HI) == oracle(tmp_path, HI)

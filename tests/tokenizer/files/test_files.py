@@ -153,6 +153,16 @@ def test_tokenizer_model_alone(options, tmp_path):
     assert from_folder(tmp_path).decode(oracle.encode(TEXTS[9])) == TEXTS[9]
 
 
+def test_tokenizer_model_that_is_not_legacy_puts_no_space_after_an_added_token(tmp_path):
+    save_sentencepiece(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=False)
+    text = "Hello</s>world"
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
+    tokenizer = from_folder(tmp_path)
+    assert tokenizer.encode(text, add_special=False) == expected
+    assert tokenizer.decode(expected) == text
+
+
 def test_tokenizer_model_with_added_and_renamed_tokens(tmp_path):
     size = save_sentencepiece(tmp_path, control_symbols=["<unused>"]).vocab_size()
     listed = {3: "<|user|>", size + 2: "<|end|>"}
