@@ -76,6 +76,11 @@ class Source:
         """Every file that may be read, and that no output may replace."""
         return [*files_of(self.container), *(files_of(self.lora) if self.lora else ())]
 
+    def check_unchanged(self) -> None:
+        """Raise if weights were rewritten in place. Call it just before an output appears."""
+        for file in (*self.container.opened, *(self.lora.opened if self.lora else ())):
+            file.check_unchanged()
+
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.container)

@@ -20,6 +20,7 @@ from q7x2.inference.streaming import (
 )
 from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import EXPERTS_SUFFIX, HEAD, layer_of
+from q7x2.io.paths import without_folder
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import CannotResumeError, fingerprint
 from q7x2.meshes import on_auto_axes
@@ -196,7 +197,8 @@ def _resumed(
     recorded_tokens = {entry.inputs for entry in earlier.statistics() if entry.experts == 1}
     tokens = int(lengths[:done].sum())
     merged.fingerprints["tokens"] = seen = _tokens_fingerprint(ids[:done], lengths[:done])
-    if fresh.datasets and tuple(dict.fromkeys(earlier.datasets)) != fresh.merge().datasets:
+    old, new = (list(dict.fromkeys(map(without_folder, x.datasets))) for x in (earlier, fresh))
+    if new and old != new:
         reason = f"it was collected from {', '.join(earlier.datasets) or 'unnamed text'}"
     elif done > len(lengths):
         reason = f"it holds {done} chunks already, and this run has {len(lengths)}"

@@ -45,9 +45,8 @@ def write_imatrix_of(
         resume: Whether to continue an unfinished run, or else to extend a finished one.
         settings: For `open_streamed`.
     """
-    overwrite, folder = overwrite or resume != "no", source.container.folder
-    inputs = [*texts, *source.files, *filter(None, [folder])]
-    output = check_target(output, overwrite=overwrite, inputs=inputs)
+    overwrite, inputs = overwrite or resume != "no", [*texts, *source.files]
+    output = check_target(output, overwrite=overwrite, inputs=inputs, suffix=".gguf")
     is_own = list(texts) == [SELF]
     if not is_own:  # before any download
         ids = text_chunks(source.tokenizer, texts, ctx, chunks, parse_special=parse_special)
@@ -70,6 +69,7 @@ def write_imatrix_of(
         def save(totals: Imatrix) -> None:
             nonlocal saved_at
             if time.monotonic() - saved_at >= save_every:
+                source.fetched.check_unchanged()
                 totals.fingerprints["model"] = weights
                 with saved.writing(_TOTALS) as stream:
                     totals.save(stream)
@@ -79,6 +79,7 @@ def write_imatrix_of(
         imatrix = collector.run(
             save, int(max(1, min(MOST_ROUND_CHUNKS, save_every))), progress=True
         )
+        source.fetched.check_unchanged()
         imatrix.fingerprints["model"] = weights
         imatrix.save(output, overwrite=overwrite)
     return imatrix

@@ -13,6 +13,8 @@ from q7x2.io.paths import StrPath
 # A document's text, or a chat as keyword arguments of `Tokenizer.encode_chat`.
 Record = str | dict[str, Any]
 
+MAX_RECORD_CHARACTERS = 64 << 20
+_LONGEST_TOKEN = 16  # an error this near the end of what is read may be a cut `false` or escape
 _SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CHAT_START = re.compile(r'\s*(\[\s*)?\{\s*"(messages|conversations|role)"\s*:')
 _NOT_BLANK = re.compile(r"\S")
@@ -54,7 +56,7 @@ class _Scanner:
 
     def __init__(self, path: StrPath, blocks: Iterable[str]) -> None:
         self._path, self._blocks, self._decoder = path, iter(blocks), json.JSONDecoder()
-        self._text, self._line = "", 1  # what is read but not taken, and the line it starts on
+        self._text, self._at, self._line = "", 0, 1  # what is read, and how far it is taken
 
     @property
     def place(self) -> str:
@@ -62,29 +64,35 @@ class _Scanner:
 
     def peek(self) -> str:
         """Skip blanks, and give the next character. It is empty at the end."""
-        while not (found := _NOT_BLANK.search(self._text)):
-            self._drop(len(self._text))
+        while not (found := _NOT_BLANK.search(self._text, self._at)):
+            self._move_to(len(self._text))
             if not self._read(1):
                 return ""
-        self._drop(found.start())
+        self._move_to(found.start())
         return found[0]
 
     def take(self, character: str) -> bool:
         """Move past `character`, if it comes next."""
         is_next = self.peek() == character
-        self._drop(int(is_next))
+        self._move_to(self._at + is_next)
         return is_next
 
     def value(self) -> Any:
         self.peek()
         for doubling in count():
             try:
-                value, end = self._decoder.raw_decode(self._text)
+                value, end = self._decoder.raw_decode(self._text, self._at)
                 break
+            except json.JSONDecodeError as error:
+                is_near_end = error.pos >= len(self._text) - _LONGEST_TOKEN
+                if is_cut := is_near_end or error.msg.startswith("Unterminated string"):
+                    self._check_length(len(self._text))
+                if not (is_cut and self._read(1 << doubling)):
+                    raise self._invalid(error.msg) from None
             except (ValueError, RecursionError) as error:
-                if not self._read(1 << doubling):  # otherwise, the value may only be incomplete
-                    raise self._invalid(getattr(error, "msg", error)) from None
-        self._drop(end)
+                raise self._invalid(error) from None
+        self._check_length(end)
+        self._move_to(end)
         return value
 
     def items(self) -> Iterator[Any]:
@@ -98,12 +106,20 @@ class _Scanner:
             raise self._invalid("Expecting ',' or ']'")
 
     def _read(self, blocks: int) -> bool:
-        self._text += (more := "".join(islice(self._blocks, blocks)))
+        more = "".join(islice(self._blocks, blocks))
+        self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
-    def _drop(self, characters: int) -> None:
-        self._line += self._text.count("\n", 0, characters)
-        self._text = self._text[characters:]
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _check_length(self, end: int) -> None:
+        if end - self._at > MAX_RECORD_CHARACTERS:
+            raise SourceError(
+                f"{self.place} starts a record of over {MAX_RECORD_CHARACTERS:,} characters, which "
+                "is the limit. Split it, or give its text as a plain file."
+            )
 
     def _invalid(self, cause: object) -> SourceError:
         return SourceError(

@@ -22,6 +22,7 @@ _SMALL_TEXT_BYTES = 2 << 20  # `spread_chunks` tokenizes up to this much whole, 
 _LEAST_KEPT_BYTES = 256 << 10  # of a larger text
 _KEPT_BYTES_PER_TOKEN = 32  # several times what a token takes, in any language
 _OVERLAP = 512  # characters
+MAX_UNBROKEN = 16 << 20  # the most characters that are tokenized at once
 _PASSAGE_BLOCKS = 4  # of plain text, kept or skipped together: several chunks' worth
 
 
@@ -189,6 +190,10 @@ def token_runs(encode: Callable[[str], list[int]], blocks: Iterable[str]) -> Ite
             yield ids[start:end]
             window, ids, start, step = overlap + more, following, half, 1
         else:  # such as within a very long run of one character
-            window += more
+            if len(window := window + more) > MAX_UNBROKEN:
+                raise SourceError(
+                    f"A text runs on for over {MAX_UNBROKEN:,} characters with no place to split "
+                    f"it for the tokenizer, near {window[-20:]!r}. Remove that passage."
+                )
             ids, step = encode(window), 2 * step
     yield ids[start:]

@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import q7x2
-from q7x2.cli.common import make_mesh, note, use_compilation_cache
+from q7x2.caches import drop_damaged_program, use_compilation_cache
+from q7x2.cli.common import make_mesh, note
 from q7x2.errors import Error
 from q7x2.io.interrupts import INTERRUPTED, exiting_on_interrupt
 from q7x2.io.progress import silenced
@@ -111,4 +112,5 @@ def _parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    note(f"warning: {message}")
+    if not drop_damaged_program(str(message)):
+        note(f"warning: {message}")

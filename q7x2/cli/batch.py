@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
         if outcome.status == "failed":
             common.note(f"error: {job.name}: {outcome.record['error']}")
         outcomes.append(outcome)
-        batch.write_manifest()
+        batch.update_manifest(outcome)
     for failure in (failures := list(batch.release(jobs))):
         common.note(f"error: {failure}")
     batch.write_manifest()

@@ -3,12 +3,10 @@
 import argparse
 import json
 import math
-import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 import q7x2
-from q7x2.caches import cache_folder
 from q7x2.errors import naming_place
 from q7x2.io.terminal import printable
 
@@ -154,11 +152,3 @@ def show_json(value: Any) -> None:
 def note(text: str) -> None:
     """Print a remark or an error on standard error."""
     print(f"q7x2: {printable(text)}", file=sys.stderr)
-
-
-def use_compilation_cache() -> None:
-    """Keep compiled programs between runs, unless JAX's own variables say otherwise."""
-    if (folder := cache_folder("xla")) is None:
-        return
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

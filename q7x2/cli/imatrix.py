@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
     else:
         paths = [options.source, *(options.merge or ())]
         if writes:
-            check_target(options.output, overwrite=options.overwrite, inputs=paths)
+            check_target(options.output, overwrite=options.overwrite, inputs=paths, suffix=".gguf")
         imatrix = q7x2.Imatrix().merge(*map(q7x2.Imatrix.load, paths))
         if writes:
             imatrix.save(options.output, overwrite=options.overwrite)
@@ -89,16 +89,18 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _collect_from_images(options: argparse.Namespace) -> "q7x2.Imatrix":
-    check_target(
-        options.output, overwrite=options.overwrite, inputs=[options.source, *options.image]
-    )
+    from q7x2.source import open_source
+
+    inputs = [*(source := open_source(options.source)).files, *options.image]
+    check_target(options.output, overwrite=options.overwrite, inputs=inputs, suffix=".gguf")
     imatrix = q7x2.collect_image_imatrix(
-        common.load_tower(options.source, options),
+        common.load_tower(source, options),
         options.image,
         max_tokens=options.image_max_tokens,
         datasets=[Path(image).name for image in options.image],
         progress=True,
     )
+    source.fetched.check_unchanged()
     imatrix.save(options.output, overwrite=options.overwrite)
     return imatrix
 

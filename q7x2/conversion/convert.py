@@ -1,9 +1,9 @@
 """`convert`: check the options, then plan, calibrate and write."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.calibrate import Calibration
@@ -13,7 +13,7 @@ from q7x2.conversion.metadata import Overrides
 from q7x2.conversion.mmproj import plan_mmproj
 from q7x2.conversion.options import Options, TensorTypes
 from q7x2.conversion.plan import Plan, make_plan
-from q7x2.conversion.plan_file import check_plan_target, write_plan
+from q7x2.conversion.plan_file import write_plan
 from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.io.atomic import check_target
 from q7x2.io.interrupts import keeping_interrupts
@@ -116,7 +116,8 @@ def convert(
 def run(options: Options) -> Conversion:
     """The stages of a conversion, in order. Whatever can fail before a download does."""
     with keeping_interrupts():
-        _check_output_early(options)
+        given = options.source
+        _check_outputs(options, [given] if isinstance(given, str | os.PathLike) else [])
         options.check_input_files()
         imatrix, source = options.load_imatrix(), open_source(options.source, options.lora)
         is_guess = options.dry_run and not (options.size and options.save_plan)
@@ -142,25 +143,23 @@ def forecast(inputs: Inputs) -> Conversion:
 def _convert(inputs: Inputs, calibration: Calibration | None) -> Conversion:
     """Plan and, unless it is a dry run, write. Only a dry run may be without `calibration`."""
     source, options = inputs.source, inputs.options
-    if options.save_plan is not None:
-        check_plan_target(options.save_plan, options.output, inputs.files)
+    _check_outputs(options, inputs.files)
     source.note(*inputs.contents.notes)
     plan = make_plan(inputs, calibration, read=not source.remote_bytes)
     source.note(*plan.notes)
+    _check_outputs(options, inputs.files, [shard.path for shard in plan.shards()])
     result = _with_needs(plan, inputs)
     check_room(disk_needs(options.output, result), only_warn=options.dry_run)
     if options.save_plan is not None:
         write_plan(options.save_plan, plan.tensors, overwrite=options.overwrite)
     if options.dry_run or calibration is None:
         return replace(result, files=()) if options.path is None else result
-    for shard in plan.shards() + plan_mmproj(inputs, plan)[0]:  # before calibrating, which is slow
-        check_target(shard.path, overwrite=options.overwrite, inputs=inputs.files)
     if options.is_calibrated:
         tensors, keys = calibration.round_with_feedback(plan.tensors, plan.on_grid)
         plan = replace(plan, metadata=plan.metadata | keys, tensors=tensors)
     tower_files, tower_tensors = plan_mmproj(inputs, plan)  # it inherits some of those keys
     shards, tensors = plan.shards() + tower_files, plan.tensors | tower_tensors
-    write_files(shards, tensors, options.overwrite, inputs.files, options.progress)
+    write_files(shards, tensors, options.overwrite, inputs.files, options.progress, source)
     scores = calibration.score(result.files[0]) if options.is_calibrated else {}
     return replace(result, peak_memory=None, disk_space=None, download=None, **scores)
 
@@ -188,13 +187,21 @@ def _guesses(inputs: Inputs) -> Iterator[str]:
         yield "The weights are not downloaded, so any that may repack exactly are taken to."
 
 
-def _check_output_early(options: Options) -> None:
-    """Refuse an output that cannot be written, as far as that shows without opening the source."""
-    if options.mmproj is not None and not options.dry_run:
-        check_target(options.mmproj, overwrite=options.overwrite)
-    if options.dry_run or options.is_split:  # the names of shards depend on the model
+def _check_outputs(
+    options: Options, inputs: Sequence[StrPath], shards: Sequence[StrPath] | None = None
+) -> None:
+    """Refuse outputs that cannot be written. The names of `shards` are known only from a plan."""
+    if shards is None:
+        shards = [] if options.is_split else [options.output]
+    tower = [] if options.mmproj is None else [options.mmproj]
+    if options.save_plan is not None:  # `write_plan` sees if it may replace one
+        check_target(options.save_plan, overwrite=True, inputs=inputs, others=[*shards, *tower])
+    if options.dry_run:
         return
-    source = options.source
-    files = [source] if isinstance(source, str | os.PathLike) else []
-    inputs = [file for file in files if Path(file).suffix.lower() == ".gguf"]
-    check_target(options.output, overwrite=options.overwrite, inputs=inputs)
+    check = partial(check_target, inputs=inputs, suffix=".gguf")
+    if options.is_split:  # only its shards are written, but they take its suffix
+        check(options.output, overwrite=True, inputs=())
+    for path in shards:
+        check(path, overwrite=options.overwrite)
+    for path in tower:
+        check(path, overwrite=options.overwrite, others=shards)

@@ -10,11 +10,11 @@ import numpy as np
 
 from q7x2 import tokenizer
 from q7x2.errors import ArgumentError, Notes, SourceError
-from q7x2.io.atomic import atomic_folder, atomic_write
+from q7x2.io.atomic import atomic_folder, atomic_write, check_target
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container, TensorInfo
 from q7x2.io.names import GGML
-from q7x2.io.paths import StrPath
+from q7x2.io.paths import StrPath, has_local_path
 from q7x2.io.progress import progress_bar
 from q7x2.io.safetensors import write_safetensors
 from q7x2.io.sources import check_unrotated
@@ -55,13 +55,15 @@ def write_floats(
     Tensors keep their names and the order of their rows. Integer tensors keep their type too.
     """
     check_unrotated((opened := open_source(source)).container)
-    checkpoint = opened.fetched.checkpoint
+    check_target(path, overwrite=overwrite, inputs=opened.files, suffix=".safetensors")
+    checkpoint = (opened := opened.fetched).checkpoint
     tensors = {
         name: _in_original_shape(name, tensor, checkpoint)
         for name, tensor in _with_scales_applied(checkpoint.tensors).items()
     }
-    with atomic_write(path, overwrite=overwrite, inputs=checkpoint.container.files) as stream:
+    with atomic_write(path, overwrite=overwrite, inputs=opened.files) as stream:
         write_tensors(stream, tensors, dtype, progress)
+        opened.check_unchanged()
 
 
 def write_tensors(
@@ -131,7 +133,7 @@ def write_folder(
     config |= _token_ids(opened.container) | {"dtype": dtype, "torch_dtype": dtype}
     tensors = restored(family.rules, spec, bindings.tensors)
 
-    with atomic_folder(path, overwrite=overwrite, inputs=opened.container.files) as folder:
+    with atomic_folder(path, overwrite=overwrite, inputs=opened.files) as folder:
         (folder / "config.json").write_bytes(json_bytes(config, sort_keys=True))
         _write_tokenizer(opened, folder, config)
         for name, value in pooling.files(spec.pooling, spec.width).items():
@@ -139,6 +141,7 @@ def write_folder(
             (folder / name).write_bytes(json_bytes(value))
         with (folder / "model.safetensors").open("wb") as stream:
             write_tensors(stream, tensors, dtype, progress)
+        opened.check_unchanged()
 
 
 def _token_ids(container: Container) -> dict[str, Any]:
@@ -187,3 +190,8 @@ def _write_tokenizer(source: Source, folder: Path, config: dict[str, Any]) -> No
             target = folder / file.relative_to(origin)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
+    if (path := folder / "tokenizer_config.json").exists():  # transformers notes where it loaded
+        settings = read_json(path)
+        places = (key for key in settings if key.endswith(("_file", "_path")))
+        if local := [key for key in places if has_local_path(str(settings[key]))]:
+            path.write_bytes(json_bytes({k: x for k, x in settings.items() if k not in local}))

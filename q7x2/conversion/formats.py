@@ -20,6 +20,7 @@ from q7x2.conversion.write import exact_size
 from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf.layout import alignment_of, padded
 from q7x2.io.names import in_draft_layers, layer_of
+from q7x2.io.paths import without_folder
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.recipes import (
     Choice,
@@ -326,7 +327,7 @@ def imatrix_keys(imatrix: Imatrix, path: Path | None = None) -> dict[str, Any]:
     """The keys in which llama-quantize records an imatrix. Of its path, only the name is kept."""
     keys = {
         "file": _shortened(path.name) if path else None,
-        "dataset": _shortened(imatrix.datasets[0]) if imatrix.datasets else None,
+        "dataset": _shortened(without_folder(imatrix.datasets[0])) if imatrix.datasets else None,
         "entries_count": len(imatrix),
         "chunks_count": imatrix.chunk_count or None,
     }

@@ -17,6 +17,7 @@ from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.layout import VALUE_DTYPES
 from q7x2.io.gguf.writer import value_types
 from q7x2.io.hub import CARD, HubId, origin_of
+from q7x2.io.paths import has_local_path
 from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json, read_text
@@ -103,7 +104,6 @@ def origin_keys(folder: Path, notes: Notes, config: str = "config.json") -> dict
     texts = {key: ",".join(_texts(card, field)) for field, key in _CARD_TEXTS.items()}
     lists = {key: _texts(card, field) for field, key in _CARD_LISTS.items()}
     keys: dict[str, Any] = {f"general.{key}": x for key, x in (texts | lists).items() if x}
-    # A card that a trainer wrote may have a local path here, which must not be published.
     bases = [hub_id.repo for hub_id in map(HubId.parse, _texts(card, "base_model")) if hub_id]
     keys |= base_model_keys(bases or ([source.repo] if source else []))
     if source is not None:
@@ -162,7 +162,17 @@ def _front_matter(path: Path, notes: Notes) -> Mapping[str, Any]:
 
 def _texts(card: Mapping[str, Any], field: str) -> list[str]:
     values = card[field] if isinstance(card.get(field), list) else [card.get(field)]
-    return list(dict.fromkeys(value for value in values if value and isinstance(value, str)))
+    texts = (value for value in values if value and isinstance(value, str))
+    return list(dict.fromkeys(filter(is_public, texts)))
+
+
+def is_public(text: str) -> bool:
+    """Whether a card's value may be published. Trainers put the paths that they were given there.
+
+    PEFT's tag `base_model:adapter:NAME` has a Hub id, or else a path.
+    """
+    is_path = text.startswith("base_model:") and not HubId.parse(text.rpartition(":")[2])
+    return not (is_path or has_local_path(text))
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Value]:

@@ -8,10 +8,8 @@ import gguf
 from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.plan import Plan, encoded_tensors
 from q7x2.conversion.write import plan_files
-from q7x2.errors import ArgumentError
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.writer import Shard
-from q7x2.io.paths import expand_home
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.recipes import RECIPES, Recipe
@@ -29,9 +27,6 @@ def plan_mmproj(inputs: Inputs, model: Plan) -> tuple[list[Shard], dict[str, Ten
     tower, options, recipe = inputs.tower, inputs.options, inputs.options.recipe
     if tower is None or options.mmproj is None:
         return [], {}
-    others = [shard.path for shard in model.shards()] + [options.save_plan or options.output]
-    if expand_home(options.mmproj).resolve() in {expand_home(path).resolve() for path in others}:
-        raise ArgumentError(f"{options.mmproj} is given for two outputs. Choose another for one.")
     floats = inputs.rebalancing.tower_tensors(tower) if inputs.rebalancing else tower.tensors
     tensors = encoded_tensors(floats, _formats(tower, recipe), [])
     return plan_files(options.mmproj, mmproj_keys(tower, model.metadata, recipe), tensors), tensors

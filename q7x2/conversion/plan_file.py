@@ -1,10 +1,10 @@
 """Plans: files that give each matrix a format, for users to keep and edit."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 
 from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError
-from q7x2.io.atomic import atomic_write, check_target
+from q7x2.io.atomic import atomic_write
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import json_bytes, read_json
@@ -18,12 +18,6 @@ PLAN_VERSION = 1
 def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
     """The names of the tensors that a plan covers, in writing order."""
     return [name for name in writing_order(tensors) if is_quantizable(name, tensors[name].shape)]
-
-
-def check_plan_target(path: StrPath, model_path: StrPath, inputs: Iterable[StrPath]) -> None:
-    """Refuse to save a plan over one of `inputs`, or at the path of the model being written."""
-    if check_target(path, overwrite=True, inputs=inputs) == expand_home(model_path).resolve():
-        raise ArgumentError(f"{path} cannot be both the plan and the model.")
 
 
 def write_plan(path: StrPath, tensors: Mapping[str, Tensor], *, overwrite: bool) -> None:

@@ -68,7 +68,7 @@ def save(
     check_model(model)
     if is_traced(model):
         raise ArgumentError("A model cannot be saved inside jax.jit or jax.grad.")
-    check_target(path, overwrite=overwrite)
+    check_target(path, overwrite=overwrite, suffix=".gguf")
     origin = origin_of(model)
     opened = open_source(origin.checked_path(model.spec) if source is None else source).fetched
     with keeping_interrupts():
@@ -90,7 +90,7 @@ def save(
         opened.note(*contents.notes)
         infos = [TensorInfo(name, each.format, each.shape) for name, each in tensors.items()]
         shards = plan_shards(path, metadata, infos)
-        write_files(shards, tensors, overwrite, opened.files, progress)
+        write_files(shards, tensors, overwrite, opened.files, progress, opened)
         return summarize(shards, {})
 
 

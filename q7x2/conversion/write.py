@@ -1,7 +1,7 @@
 """The files of a conversion: their exact sizes, and writing them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.recipes import writing_order
 from q7x2.quants.formats.table import DTYPES
+from q7x2.source import Source
 
 _CHECKED_AT_ONCE = 1 << 18  # values; few enough that the temporary array stays in cache
 
@@ -95,8 +96,12 @@ def write_files(
     overwrite: bool = False,
     inputs: Iterable[StrPath] = (),
     progress: bool = False,
+    source: Source | None = None,
 ) -> None:
-    """Write the planned files atomically, with one tensor in memory at a time."""
+    """Write the planned files atomically, with one tensor in memory at a time.
+
+    They appear only if `source` is still as it was opened when its last tensor has been written.
+    """
     infos = [info for shard in shards for info in shard.infos]
     with progress_bar("Converting", _weight_count(infos), "weights", progress) as bar:
 
@@ -107,7 +112,12 @@ def write_files(
             bar.update(math.prod(info.shape))
             return blocks
 
-        save_gguf(shards, map(read, infos), overwrite=overwrite, inputs=inputs)
+        def arrays() -> Iterator[np.ndarray]:
+            yield from map(read, infos)
+            if source is not None:
+                source.check_unchanged()
+
+        save_gguf(shards, arrays(), overwrite=overwrite, inputs=inputs)
 
 
 def _infos(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> list[TensorInfo]:

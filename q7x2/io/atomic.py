@@ -25,34 +25,53 @@ _REMEDIES = {
     errno.EDQUOT: "Free some space or choose another disk.",
     errno.EMFILE: "Write fewer files, or raise `ulimit -n`.",
 }
+_CONFIGS = ("config.json", "adapter_config.json")  # what makes a folder a model's or an adapter's
+# The suffixes of formats for weights, each with how to get such a file.
+_WRITERS = {
+    ".gguf": " A model's GGUF is written by `q7x2 convert`.",
+    ".safetensors": " A model's safetensors are written by `q7x2 dequantize`.",
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy"), ""),
+}
 
 
 def check_target(
-    path: StrPath, *, overwrite: bool = False, inputs: Iterable[StrPath] = (), folder: bool = False
+    path: StrPath,
+    *,
+    overwrite: bool = False,
+    inputs: Iterable[StrPath] = (),
+    others: Iterable[StrPath] = (),
+    folder: bool = False,
+    suffix: str | None = None,
 ) -> Path:
     """Check before any work that a file (or a `folder`) can be written, and return its real path.
 
-    No path in `inputs` may be overwritten, even through a link. A folder among them protects the
-    files in it.
+    Args:
+        inputs: What is never overwritten, even through a link. A folder among them, or a model's
+            config, protects all in that folder but GGUF files, which are no part of its model.
+        others: The job's other outputs.
+        suffix: That of the format to be written. A name that promises another is refused.
     """
     with reported(path):
-        target = Path(os.path.realpath(expand_home(path)))
+        given = expand_home(path)
+        target = Path(os.path.realpath(given))
+        if str(target).casefold() in (os.path.realpath(expand_home(x)).casefold() for x in others):
+            raise OutputError(f"{path} is given for two outputs. Choose another for one.")
         if not target.parent.is_dir():
             raise OutputError(f"Cannot write {path}: create the folder {target.parent} first.")
         if not os.access(target.parent, os.W_OK | os.X_OK):
             raise OutputError(f"Cannot write {path}: {target.parent} is read-only. Choose another.")
-        if not target.exists():
-            return target
-        if not (target.is_dir() if folder else target.is_file()):
+        if target.exists() and not (target.is_dir() if folder else target.is_file()):
             kind = "folder" if folder else "regular file"
             raise OutputError(f"{path} exists and is not a {kind}. Choose another path.")
-        if not _identities([target]).isdisjoint(_identities(map(expand_home, inputs))):
-            verb = "holds" if folder else "is"
+        contents = list(target.iterdir()) if target.is_dir() else [target] * target.exists()
+        if contents and _is_input(given, contents, list(map(expand_home, inputs))):
             raise OutputError(
-                f"{path} {verb} an input, which is never overwritten. Choose another."
+                f"{path} {'holds' if folder else 'is'} an input or a file of an input's folder, "
+                "which is never overwritten. Choose another path."
             )
-        contents = list(target.iterdir()) if folder else [target]
-        if folder and (target == Path.cwd() or any(entry.is_dir() for entry in contents)):
+        if not folder:
+            _check_name(os.fspath(path), suffix)
+        elif target == Path.cwd() or any(entry.is_dir() for entry in contents):
             # One mistyped argument must not be able to delete a tree.
             raise OutputError(
                 f"{path} is the working folder or holds other folders, so it is never replaced. "
@@ -64,6 +83,37 @@ def check_target(
                 "(overwrite=True in Python)."
             )
         return target
+
+
+def _is_input(path: Path, contents: Sequence[Path], inputs: Sequence[Path]) -> bool:
+    """Whether replacing `path`, and with it the files `contents`, would destroy an input."""
+    folders = [each.parent if each.name in _CONFIGS else each for each in inputs]
+    folders = list(filter(os.path.isdir, dict.fromkeys(folders)))
+    # A folder's files may be links, as in the Hub's cache.
+    inside = [file for each in folders for file in each.glob("*") if not _is_gguf(file)]
+    above = [] if _is_gguf(path) else [*Path(os.path.normpath(path.absolute())).parents]
+    above += [] if _is_gguf(real := path.resolve()) else real.parents
+    return not _identities([*contents, *above]).isdisjoint(
+        _identities([*inputs, *folders, *filter(os.path.isfile, inside)])
+    )
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+def _check_name(name: str, suffix: str | None) -> None:
+    """Refuse a file's name that stands for a folder, or for another format than `suffix`."""
+    if name.endswith(("/", os.sep)):
+        raise OutputError(
+            f"{name} names a folder, but this writes one file. Add the file's name. "
+            "A Hugging Face folder is written by `q7x2 dequantize --hf`."
+        )
+    if suffix and (found := Path(name).suffix.lower()) in _WRITERS.keys() - {suffix}:
+        raise OutputError(
+            f"{name} is named as a {found} file, but this writes {suffix}. End the name in "
+            f"{suffix}.{_WRITERS[found]}"
+        )
 
 
 @contextmanager
@@ -195,14 +245,12 @@ def _hidden_beside(target: Path) -> Path:
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    """The device and inode of each path and, for a folder, of what is in it."""
+    """The device and inode of each path that exists."""
     identities = set()
     for path in paths:
         with suppress(OSError, ValueError):  # an input may be a Hub id
-            for entry in [path, *path.iterdir()] if path.is_dir() else [path]:
-                with suppress(OSError):
-                    status = entry.stat()
-                    identities.add((status.st_dev, status.st_ino))
+            status = path.stat()
+            identities.add((status.st_dev, status.st_ino))
     return identities
 
 

@@ -49,7 +49,8 @@ class MappedFile:
                 raise SourceError(f"{path} is not a regular file. Give the path of a model file.")
             with path.open("rb") as stream:
                 self._check_head(stream.read(_HEAD_BYTES))
-                self.size = os.fstat(stream.fileno()).st_size
+                self._status = os.fstat(stream.fileno())
+                self.size = self._status.st_size
                 mapping = mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ)
         self._map: mmap.mmap | None = mapping
 
@@ -82,11 +83,28 @@ class MappedFile:
         through a large model does not grow this process's memory.
         """
         mapping = self.buffer()
+        self.check_unchanged()
         array = np.frombuffer(mapping, np.uint8, size, offset)
         if size >= _MIN_BYTES_TO_RELEASE and hasattr(mmap, "MADV_DONTNEED"):
             start = offset - offset % mmap.PAGESIZE
             weakref.finalize(array, _release, mapping, start, offset + size - start).atexit = False
         return array
+
+    def check_unchanged(self) -> None:
+        """Raise if the file was written to since it was opened. A map outlives a replaced file."""
+        try:
+            old, new = self._status, self.path.stat()
+        except OSError:
+            return
+        # A writer can set `mtime` back, but not `ctime`. New permissions and links move that too.
+        is_backdated = (
+            new.st_ctime_ns != old.st_ctime_ns and new[: stat.ST_SIZE] == old[: stat.ST_SIZE]
+        )
+        if os.path.samestat(old, new) and (new.st_mtime_ns != old.st_mtime_ns or is_backdated):
+            raise SourceError(
+                f"{self.path} changed after it was opened, so its tensors may be a mix of two "
+                "models. Try again once nothing is writing to it."
+            )
 
     def close(self) -> None:
         # Arrays hold references of their own, so the last of them unmaps the file.

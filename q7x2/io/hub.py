@@ -1,8 +1,10 @@
 """Models on the Hugging Face Hub: downloading their files, or reading only their headers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from http import HTTPStatus
@@ -15,22 +17,27 @@ import numpy as np
 from q7x2.deferred import deferred
 from q7x2.errors import Error, SourceError, warn
 from q7x2.io import model_files
+from q7x2.io.atomic import atomic_write
 from q7x2.io.container import Container, MappedFile
 from q7x2.io.gguf.reader import open_gguf
 from q7x2.io.paths import reading
 from q7x2.io.safetensors import safetensors_container
 from q7x2.io.terminal import printable
+from q7x2.io.text import json_bytes, read_json
 
 T = TypeVar("T")
 Download = Callable[[list[str]], Path]  # fetches files by name, and gives the folder that has them
 
 huggingface_hub = deferred("huggingface_hub")  # slow to import, and unused for local files
 constants = deferred("huggingface_hub.constants")
+errors = deferred("huggingface_hub.errors")
 utils = deferred("huggingface_hub.utils")
 
 _TIMEOUT_SECONDS = 10  # to wait for the Hub before the cached copy is used
 _RETRIES = 3  # when the Hub is busy and there is no cached copy
 _BUSY = (408, 429, 500, 502, 503, 504)  # the statuses to retry; huggingface_hub 1.0 omits 429
+MAX_WAIT_SECONDS = 300  # before each retry: the length of the Hub's window for rate limits
+_IS_BOUNDED = ContextVar("is_bounded", default=False)
 _FIRST_BYTES = 64 << 10  # holds the header of a shard with some 500 tensors
 _MAX_VALUE_BYTES = 4 << 20  # enough for a bias or a shape, which binding may look at
 _CONCURRENT_REQUESTS = 8
@@ -137,23 +144,108 @@ def _with_cache_fallback(
     hub_id: HubId, weights: bool, use: Callable[[list[str], Download], T]
 ) -> T | Path:
     """What `use` makes of the repository's files or, without the Hub, the path of a cached copy."""
-    cached = _from_cache(hub_id, weights, _cached_snapshot(hub_id))
+    cached, commit = _from_cache(hub_id, weights, _cached_snapshot(hub_id)), None
     try:
-        commit, names = _list_files(hub_id, retries=0 if cached else _RETRIES)
-        return use(names, partial(_download, hub_id, commit))
+        with _bounded_waits():
+            commit, names = _list_files(hub_id, retries=0 if cached else _RETRIES)
+            found = use(names, partial(_download, hub_id, commit))
     except Error:
         raise
     except Exception as error:  # the HTTP client and its errors vary with huggingface_hub's version
-        if cached is not None:
-            return cached
-        for snapshot in _earlier_snapshots(hub_id):
-            if (path := _from_cache(hub_id, weights, snapshot)) is not None:
+        if commit is None and _is_unreachable(error):
+            return _cached_copy(hub_id, weights, error)
+        hint = " With HF_HUB_OFFLINE=1, the cached copy is used." * bool(cached)
+        raise SourceError(_explain(hub_id, error) + hint) from error
+    if (snapshot := _repo_folder(hub_id) / "snapshots" / commit).exists():
+        with suppress(Error, OSError):  # the listing is there already, or the cache is read-only
+            _listing_of(snapshot).parent.mkdir(exist_ok=True)
+            with atomic_write(_listing_of(snapshot)) as stream:
+                stream.write(json_bytes({"files": names}))
+    return found
+
+
+def _is_unreachable(error: Exception) -> bool:
+    """Whether the Hub gave no answer about a repository, as opposed to refusing it."""
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        return status in _BUSY or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return True
+
+
+def _cached_copy(hub_id: HubId, weights: bool, error: Exception) -> Path:
+    """The newest commit of which the cache has all that is needed."""
+    latest, reason = _cached_snapshot(hub_id), _explain(hub_id, error)
+    for snapshot in filter(None, [latest, *_earlier_snapshots(hub_id)]):
+        if (path := _from_cache(hub_id, weights, snapshot)) is not None:
+            if snapshot != latest or not isinstance(error, errors.OfflineModeIsEnabled):
                 warn(
                     f"The latest commit of {hub_id.repo} cannot be fetched, so the cached commit "
                     f"{snapshot.name[:10]} is used."
                 )
-                return path
-        raise SourceError(_explain(hub_id, error)) from error
+            return path
+    if latest is not None and (missing := _missing(hub_id, weights, latest)):
+        reason += (
+            f" Missing: {printable(', '.join(missing[:5]))}. "
+            f"To use what is cached as it is, give its folder: {latest}"
+        )
+    raise SourceError(reason) from error
+
+
+def _listing_of(snapshot: Path) -> Path:
+    """Where the names of a commit's files are kept, to tell offline whether the cache has them."""
+    return snapshot.parents[1] / ".q7x2" / f"{snapshot.name}.json"
+
+
+def _missing(hub_id: HubId, weights: bool, folder: Path) -> list[str]:
+    """The small files that a cached safetensors model lacks, or may lack for all that is known."""
+    names = _names_in(folder)
+    if _is_gguf(hub_id, names):
+        return []
+    with suppress(SourceError):
+        listed = _small_files(hub_id, read_json(_listing_of(folder)).get("files", []))
+        return [name for name in listed if name not in (*names, CARD)]
+    # Another program filled the cache. `AutoModel` and PEFT ask only for the config and weights,
+    # while whatever asked for one of these wanted a generator or the whole model.
+    needed = "modules.json" if "config.json" in names else "tokenizer_config.json"
+    asked = {*names, *_names_in(folder.parents[1] / ".no_exist" / folder.name)}
+    is_unknown = weights and asked.isdisjoint((needed, "generation_config.json", CARD))
+    return [f"{needed} and the settings that go with it, if there are any"] * is_unknown
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+class _LongWaitError(Exception):
+    """The Hub asks for a longer wait than is worth obeying."""
+
+
+@contextmanager
+def _bounded_waits() -> Iterator[None]:
+    """huggingface_hub sleeps as long as a busy server asks, even for days, and has no setting.
+
+    Its HTTP client serves the whole process, so the hook acts only within this block.
+    """
+    if _refuse_long_wait not in (hooks := utils.get_session().event_hooks["response"]):
+        hooks.append(_refuse_long_wait)
+    token = _IS_BOUNDED.set(True)
+    try:
+        yield
+    finally:
+        _IS_BOUNDED.reset(token)
+
+
+def _refuse_long_wait(response: Any) -> None:
+    if _IS_BOUNDED.get() and response.status_code in _BUSY:
+        asked = re.findall(r"^\s*(\d+)\s*$", response.headers.get("Retry-After", ""))
+        asked += re.findall(
+            r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", response.headers.get("RateLimit", "")
+        )
+        if (seconds := max(map(float, asked), default=0)) > MAX_WAIT_SECONDS:
+            raise _LongWaitError(
+                f"The Hugging Face Hub answered HTTP {response.status_code}, and asks for a wait "
+                f"of {seconds:,.0f} seconds, over the limit of {MAX_WAIT_SECONDS}. Try later."
+            )
 
 
 def _cached_snapshot(hub_id: HubId) -> Path | None:
@@ -195,8 +287,12 @@ def _download(hub_id: HubId, commit: str, names: list[str]) -> Path:
         if not (isinstance(cached, str) and commit in Path(cached).parts):
             huggingface_hub.hf_hub_download(hub_id.repo, name, revision=hub_id.revision)
     folder = _cached_snapshot(hub_id)
-    if folder is None or not all((folder / name).exists() for name in names):
-        raise SourceError(f"{hub_id.repo} changed during the download. Try again.")
+    # When a request fails, `hf_hub_download` gives an older commit's file without a word.
+    if not (folder and folder.name == commit and all((folder / name).exists() for name in names)):
+        raise SourceError(
+            f"{hub_id.repo} changed during the download, or its commit {commit[:10]} cannot be "
+            "fetched. Try again."
+        )
     return folder
 
 
@@ -220,11 +316,10 @@ def _list_files(hub_id: HubId, retries: int) -> tuple[str, list[str]]:
 
 
 def _from_cache(hub_id: HubId, weights: bool, folder: Path | None) -> Path | None:
-    if folder is None:
-        return None
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     try:
-        return _select(hub_id, weights, names, lambda files: folder)
+        if folder is None or _missing(hub_id, weights, folder):
+            return None
+        return _select(hub_id, weights, _names_in(folder), lambda files: folder)
     except Error:
         return None  # the cached copy is incomplete
 
@@ -314,7 +409,10 @@ def _read_range(hub_id: HubId, name: str, offset: int, count: int) -> tuple[byte
     headers, timeout = utils.build_hf_headers() | wanted, constants.HF_HUB_DOWNLOAD_TIMEOUT
     options = {"timeout": timeout, "max_retries": _RETRIES, "retry_on_status_codes": _BUSY}
     try:
-        with utils.http_stream_backoff("GET", url, headers=headers, **options) as response:
+        with (
+            _bounded_waits(),
+            utils.http_stream_backoff("GET", url, headers=headers, **options) as response,
+        ):
             utils.hf_raise_for_status(response)
             if response.status_code == HTTPStatus.PARTIAL_CONTENT:
                 return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
@@ -331,7 +429,9 @@ def _read_range(hub_id: HubId, name: str, offset: int, count: int) -> tuple[byte
 
 def _explain(hub_id: HubId, error: Exception) -> str:
     """A message that says why the Hub request failed, and what to do."""
-    repo, errors = hub_id.repo, deferred("huggingface_hub.errors")
+    repo = hub_id.repo
+    if isinstance(error, _LongWaitError):
+        return str(error)
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__  # why the file could not be fetched
     detail = printable(str(error).strip().partition("\n")[0]) or type(error).__name__
@@ -348,7 +448,7 @@ def _explain(hub_id: HubId, error: Exception) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no branch, tag or commit {hub_id.revision!r}. Check what follows the @."
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+        return f"The cache lacks files of {repo}, and HF_HUB_OFFLINE is set. Unset it to download."
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         remedy = "Check your token with `hf auth whoami`" if status in (401, 403) else "Try later"
@@ -356,6 +456,6 @@ def _explain(hub_id: HubId, error: Exception) -> str:
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
         return f"Cannot download {repo}: {detail}. Check the cache folder, or move it with HF_HOME."
     return (
-        f"The Hugging Face Hub is unreachable ({detail}), and {repo} is not in the cache. "
+        f"The Hugging Face Hub is unreachable ({detail}), and the cache lacks files of {repo}. "
         "Check the connection, or give a local path."
     )

@@ -2,13 +2,16 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from q7x2.errors import SourceError
 
 StrPath = str | os.PathLike[str]
+# The start of a path from the root, a drive, a share, a home or a parent folder, on any system.
+_LOCAL = re.compile(r"(?<![^\s:=])(file:/|/[^/\s]|[A-Za-z]:[\\/]|\\\\|(~\w*|\.\.)[\\/])")
 
 
 def failed_download(head: bytes) -> str | None:
@@ -32,6 +35,16 @@ def failed_download(head: bytes) -> str | None:
 def expand_home(path: StrPath) -> Path:
     """`path` with a leading `~` expanded, where it names a home folder."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises if it names none)
+
+
+def has_local_path(text: str) -> bool:
+    """Whether a text tells where something lies on its author's machine. A URL does not."""
+    return _LOCAL.search(text) is not None
+
+
+def without_folder(name: str) -> str:
+    """A name that may be published: of a local path, only the last part."""
+    return PureWindowsPath(name).name if _LOCAL.match(name) else name
 
 
 @contextmanager

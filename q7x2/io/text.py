@@ -19,12 +19,18 @@ from q7x2.io.paths import StrPath, expand_home, failed_download, reading
 
 MAX_JSON_BYTES = 256 << 20  # the largest tokenizer.json files are near 40 MB
 MAX_JSON_DEPTH = 64
+MAX_CHARACTERS = 256 << 20  # of a text that is read whole
 BLOCK_BYTES = 4096
 
 
-def read_text(path: StrPath) -> str:
+def read_text(path: StrPath, limit: int = MAX_CHARACTERS) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte order mark and with LF line ends."""
-    return "".join(text_blocks(path))
+    text = io.StringIO()
+    for block in text_blocks(path):
+        text.write(block)
+        if text.tell() > limit:
+            raise SourceError(f"{path} is longer than the limit of {limit:,} characters.")
+    return text.getvalue()
 
 
 def text_blocks(path: StrPath) -> Iterator[str]:

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import q7x2
+from q7x2.calibration.records import read_records
 from q7x2.calibration.text import spread_chunks, token_runs
 from tests.support.calibration import PROSE, write_prose
 
@@ -165,3 +166,32 @@ def test_chats_are_rendered_by_the_template(name, text, ids_of, oracle):
 def test_a_bad_record_is_named_by_line(record, ids_of):
     with pytest.raises(q7x2.SourceError, match="line 3 "):
         ids_of(f'{{"text": "A fox."}}\n\n{record}\n', "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "typo", ['{"text": "A fox}', '{"text": "A"', "{'text': 'A'}", '{"a": tru}']
+)
+def test_a_typo_is_found_without_reading_on(typo, ids_of):
+    lines = typo + '\n{"text": "A fox."}' * 1000
+    with pytest.raises(q7x2.SourceError, match="line 1 is not valid JSON"):
+        ids_of(lines.encode() + b"\xff", "a.jsonl")  # reading as far as that byte is another error
+
+
+def test_a_record_may_be_cut_into_blocks_anywhere():
+    record = {"text": 'é😀"\n', "a": [True, False, None, -1.5e-30, float("-inf")]}
+    text = f"{json.dumps(record)}\n\n{json.dumps(record, indent=1)}"
+    for cut in range(1, len(text)):
+        found = list(read_records("a", [text[:cut], text[cut:]]))
+        assert found == [("a, line 1", record["text"]), ("a, line 3", record["text"])]
+
+
+def test_records_and_unbroken_text_have_limits(ids_of, monkeypatch):
+    record = json.dumps({"text": "A fox. " * 2000})
+    monkeypatch.setattr("q7x2.calibration.records.MAX_RECORD_CHARACTERS", len(record))
+    assert ids_of(f"{record}\n{record}", "a.jsonl") == ids_of(record, "a.jsonl") * 2
+    for long in (record.replace("A", "An", 1).encode(), b'{"text": "' + b"a" * 99_999 + b"\xff"):
+        with pytest.raises(q7x2.SourceError, match="line 1 starts a record of over 14,012"):
+            ids_of(long, "a.jsonl")
+    monkeypatch.setattr("q7x2.calibration.text.MAX_UNBROKEN", 10_000)
+    with pytest.raises(q7x2.SourceError, match="over 10,000 characters with no place to split"):
+        list(token_runs(lambda text: [len(text)], ["a" * 4000] * 4))

@@ -18,7 +18,8 @@ DOWN = "down"  # as a failure: the connection closes with no answer
 class FakeHub(ThreadingHTTPServer):
     """Serves a folder as `owner/name` on this machine, to the real huggingface_hub.
 
-    `failure` answers every request. `once` has a status for the first request with a word in it.
+    `failure` answers every request that has the word `failing` in it, with the headers `wait`.
+    `once` has a status for the first request with a word in it.
     `fetched` names the files that were asked for whole, and `sent` counts all bodies' bytes.
     `requests` lists each request's method and path.
     """
@@ -29,17 +30,18 @@ class FakeHub(ThreadingHTTPServer):
         self.remote.mkdir()
         self.commits, self.fetched = {"main": "a" * 40}, set()
         self.failure, self.once = None, {}
+        self.failing, self.wait = "", {"Retry-After": 0}
         self.serves_ranges, self.sent, self.requests = True, 0, []
 
     def answer(self, method, path, wanted):
         """The status, headers and body."""
         self.requests.append((method, path))
-        if self.failure:
+        if self.failure not in (None, DOWN) and self.failing in f"{method} {path}":
             status, code = self.failure
-            return status, {"X-Error-Code": code, "Retry-After": 0}, b""
+            return status, {"X-Error-Code": code} | self.wait, b""
         for word in list(self.once):
             if word in f"{method} {path}":
-                return self.once.pop(word), {"Retry-After": 0}, b""
+                return self.once.pop(word), self.wait, b""
         is_listing = path.startswith("/api/models/owner/name/revision/")
         revision, _, name = path.split("/", 6 if is_listing else 4)[-1].partition("/")
         commit = self.commits.get(revision := unquote(revision), revision)
@@ -65,7 +67,7 @@ class FakeHub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.server.failure == DOWN:
+        if self.server.failure == DOWN and self.server.failing in f"{self.command} {self.path}":
             return
         status, headers, body = self.server.answer(self.command, self.path, self.headers["Range"])
         self.send_response(status)

@@ -18,10 +18,11 @@ from q7x2.conversion.batch.jobs import Job
 from q7x2.conversion.batch.ledger import Record
 from q7x2.conversion.calibrate import CALIBRATION_KEYS
 from q7x2.conversion.formats import IMATRIX_KEYS
-from q7x2.conversion.metadata import COMMIT_KEY, HUB
+from q7x2.conversion.metadata import COMMIT_KEY, HUB, is_public
 from q7x2.io.display import in_units, one_line
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.hub import HubId
+from q7x2.io.paths import without_folder
 from q7x2.io.sources import open_container
 
 _WORD = re.compile(r"\w[\w .:/+#?=%&-]{0,200}")
@@ -92,7 +93,9 @@ def _front_matter(entry: Entry) -> dict[str, Any]:
     def words(key: str) -> list[str]:
         value = entry.keys.get(f"general.{key}", [])
         values = str(value).split(",") if not isinstance(value, list) else map(str, value)
-        return [each.strip() for each in values if _WORD.fullmatch(each.strip())]
+        return [
+            each for each in map(str.strip, values) if _WORD.fullmatch(each) and is_public(each)
+        ]
 
     def one_or_all(values: list[str]) -> str | list[str]:
         return values[0] if len(values) == 1 else values
@@ -164,4 +167,4 @@ def _table(entries: Sequence[Entry]) -> str:
 
 def _text(value: object) -> str:
     """A value as Markdown that shows it as it is: with no tag, link, emphasis or formula."""
-    return html.escape(_MARKUP.sub(r"\\\g<0>", one_line(str(value))), quote=False)
+    return html.escape(_MARKUP.sub(r"\\\g<0>", one_line(without_folder(str(value)))), quote=False)

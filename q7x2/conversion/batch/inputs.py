@@ -1,7 +1,7 @@
 """What a job's files are made from, as plain data whose fingerprints go into its record."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from q7x2.calibration.self_text import SELF
@@ -29,7 +29,7 @@ class JobInputs:
         model_and_text: What an imatrix is made from.
         everything: What the job's files are made from.
         of_tensors: A fingerprint of what their tensors are made from, which leaves metadata out.
-        former: The fingerprints that earlier releases gave those two lists, each with today's.
+        former: The fingerprints that earlier releases gave those three, each with today's.
     """
 
     sources: list[Identity]
@@ -43,6 +43,11 @@ class JobInputs:
         found = record.get("fingerprint", "")
         return self.former.get(found, found) == fingerprint(self.everything)
 
+    def made_tensors(self, record: ledger.Record) -> bool:
+        """The same for the tensors in its files."""
+        found = record.get("tensors", "")
+        return self.former.get(found, found) == self.of_tensors
+
 
 def gather(job: Job, source: Source) -> JobInputs:
     files = [file for file in source.files if not _is_the_batchs(file, job)]
@@ -52,21 +57,28 @@ def gather(job: Job, source: Source) -> JobInputs:
     known = ledger.read_record(job.path).get("sources", ())
     sources = [identify(file, known) for file in files]
     hashes = {file: identity["sha256"] for file, identity in zip(files, sources, strict=True)}
-    samples, options = _sample_inputs(job), job.options
-    named = {key: digest(Path(options[key])) for key in ("plan", "chat_template") if key in options}
-    recipe = [job.quant, sorted((options | named).items())]
+    samples, keys = _sample_inputs(job), job.options.keys() & {"plan", "chat_template"}
+    named = {key: digest(Path(job.options[key])) for key in keys}
+    weights = [_for_tensors(file, hashes[file]) for file in files if not only_describes(file)]
 
-    model_and_text = [*(identity["sha256"] for identity in sources), *samples]
-    of_tensors = [
-        [_for_tensors(file, hashes[file]) for file in files if not only_describes(file)],
-        samples,
-        [job.quant, named.get("plan"), _options_for_tensors(job)],
-    ]
-    everything, former = list[object]([model_and_text, *recipe]), {}
-    for old in _release_1_sources(hashes):
-        former[fingerprint([*old, *samples])] = fingerprint(model_and_text)
-        former[fingerprint([[*old, *samples], *recipe])] = fingerprint(everything)
-    return JobInputs(sources, model_and_text, everything, fingerprint(of_tensors), former)
+    def layout(stand_ins: list[object], job: Job) -> tuple[list[object], list[object], object]:
+        model_and_text, options = [*stand_ins, *samples], sorted((job.options | named).items())
+        recipe = [job.quant, named.get("plan"), _options_for_tensors(job)]
+        return model_and_text, [model_and_text, job.quant, options], [weights, samples, recipe]
+
+    # Of a path, only the name counts, so that a project may be renamed or moved.
+    now = layout(list(hashes.values()), replace(job, options=job.options_with(_name)))
+    # The one migration of records: earlier releases had whole paths, and the first, other files.
+    former = {
+        fingerprint(old): fingerprint(new)
+        for stand_ins in (list(hashes.values()), *_release_1_sources(hashes))
+        for old, new in zip(layout(list(stand_ins), job), now, strict=True)
+    }
+    return JobInputs(sources, now[0], now[1], fingerprint(now[2]), former)
+
+
+def _name(path: str) -> str:
+    return Path(path).name
 
 
 def _is_the_batchs(file: Path, job: Job) -> bool:
@@ -103,7 +115,7 @@ def _options_for_tensors(job: Job) -> list[object]:
 
 
 def _release_1_sources(hashes: Mapping[Path, str]) -> list[list[object]]:
-    """The one migration of records: what stood for a source's files in older fingerprints.
+    """What stood for a source's files in the first release's fingerprints.
 
     They had no model card from the Hub, and at first a file's stamp in place of its hash.
     """

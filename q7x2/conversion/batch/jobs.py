@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from q7x2.io.hub import HubId, names_the_hub
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.text import read_text
 
+MAX_CHARACTERS, MAX_JOBS = 4 << 20, 10_000  # in a job file
 _DEFAULT_CTX = 512  # tokens in a chunk, as in llama-imatrix
 _UNQUANTIZED = ("F32", "F16", "BF16", "COPY")  # recipes that have no use for text or an imatrix
 # What is cut from a file's name to give the model's, such as `-BF16-00001-of-00002.gguf`.
@@ -100,6 +101,18 @@ class Job:
         """The file beside `path` that the vision tower is written to, if any."""
         return self.path.with_name(self.options["mmproj"]) if "mmproj" in self.options else None
 
+    def options_with(self, spelled: Callable[[str], str]) -> dict[str, Any]:
+        """The options, with each local path in them as `spelled` gives it."""
+
+        def each(text: str) -> str:
+            return text if text == SELF or "://" in text else spelled(text)
+
+        options, keys = self.options, ("lora", "plan", "chat_template")
+        paths: dict[str, Any] = {key: each(options[key]) for key in keys if key in options}
+        if "calibrate" in options:
+            paths["calibrate"] = list(map(each, options["calibrate"]))
+        return options | paths
+
 
 def read_jobs(path: StrPath) -> list[Job]:
     """Read a job file, and check all that can be checked without opening a model.
@@ -121,7 +134,7 @@ def read_jobs(path: StrPath) -> list[Job]:
         quants = ["Q4_K_M", "Q8_0"]
         ```
     """
-    file, text = expand_home(path).absolute(), read_text(path)
+    file, text = expand_home(path).absolute(), read_text(path, MAX_CHARACTERS)
     try:
         document = tomllib.loads(_PASTED_SPACES.sub(lambda match: match[1] or " ", text))
     except (ValueError, RecursionError) as error:
@@ -138,6 +151,8 @@ def read_jobs(path: StrPath) -> list[Job]:
                 jobs += _model_jobs(
                     _inheriting(shared, checked_table(model, MODEL_KEYS)), file.parent
                 )
+            if len(jobs) > MAX_JOBS:
+                raise ArgumentError(f"There are over {MAX_JOBS:,} jobs. Split the file.")
         _check_distinct(jobs)
     return jobs
 

@@ -6,6 +6,7 @@ make different outputs share nothing. A record is a JSON object, which later rel
     fingerprint  of the inputs that the output was made from
     files        the identity of the output, or of each shard, and of any companion
     replacing    while those take their place, the identities of the files that were there before
+    left         those of companions that it once had, and that are still there
     version      of this layout
 
 The caller may keep other facts in it.
@@ -14,7 +15,6 @@ A file is the batch's own only if the record has its SHA-256. So an output is ma
 recorded, and only then moved to its place. After a kill, the record knows what is there.
 """
 
-import glob
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -85,6 +85,8 @@ def _publish(path: Path, drafts: list[Path], old: Record, new: Record, overwrite
     names = [draft.name for draft in drafts]
     damaged = [] if overwrite else check_way(path, old, names)  # one may have come meanwhile
     own = [file for file in existing_files(path) if is_own(file, old)]
+    left = [x for x in _known_files(old) if x["name"] not in {*names, *(file.name for file in own)}]
+    new = new | {"left": [x for x in left if path.with_name(x["name"]).exists()]}
     with uninterrupted, reported(path):
         for file in damaged:
             _set_aside(file)
@@ -121,22 +123,18 @@ def amend_record(path: Path, **facts: Any) -> Record:
 
 
 def migrate(path: Path, former: Mapping[str, str]) -> None:
-    """Replace the fingerprint in the record of `path`, if it is one of the `former`."""
+    """Replace those fingerprints in the record of `path` that are among the `former`."""
     with locked(path):
         record = read_record(path)
-        if (new := former.get(old := record.get("fingerprint", ""), old)) != old:
-            _write_record(path, record | {"fingerprint": new})
+        keys = [key for key in ("fingerprint", "tensors") if record.get(key) in former]
+        if (new := record | {key: former[record[key]] for key in keys}) != record:
+            _write_record(path, new)
 
 
 def is_intact(path: Path, record: Record) -> bool:
     """Whether every file in the record still has the content that was recorded."""
-    present = {
-        file.name: file for file in existing_files(path, [e["name"] for e in record["files"]])
-    }
-    return all(
-        entry["name"] in present and _has_content(present[entry["name"]], [entry])
-        for entry in record["files"]
-    )
+    files = ((path.with_name(entry["name"]), entry) for entry in record["files"])
+    return all(file.exists() and _has_content(file, [entry]) for file, entry in files)
 
 
 def is_own(file: Path, record: Record) -> bool:
@@ -144,13 +142,23 @@ def is_own(file: Path, record: Record) -> bool:
     return _has_content(file, _known_files(record))
 
 
-def existing_files(path: Path, companions: Iterable[str] = ()) -> list[Path]:
+def shards_in(folder: Path) -> dict[str, list[str]]:
+    """The names of a folder's shards, by that of the output that they are named after."""
+    shards: dict[str, list[str]] = {}
+    with suppress(OSError, ValueError):
+        for shard in filter(None, map(SHARD_NAME.fullmatch, os.listdir(folder))):  # noqa: PTH208
+            shards.setdefault(f"{shard['stem']}.gguf", []).append(shard[0])
+    return shards
+
+
+def existing_files(
+    path: Path,
+    companions: Iterable[str] = (),
+    shards: Callable[[Path], Mapping[str, list[str]]] = shards_in,
+) -> list[Path]:
     """`path`, its shards and the files beside it that have these names, as far as they exist."""
-    candidates = path.parent.glob(f"{glob.escape(path.stem)}*.gguf")
-    files = {file for file in candidates if unsplit(file) == path} | set(
-        map(path.with_name, companions)
-    )
-    return sorted(filter(Path.exists, files))
+    names = {path.name, *shards(path.parent).get(path.name, ()), *companions}
+    return sorted(filter(os.path.exists, map(path.parent.joinpath, names)))
 
 
 def unsplit(path: Path) -> Path:
@@ -160,7 +168,7 @@ def unsplit(path: Path) -> Path:
 
 
 def _known_files(record: Record) -> list[Identity]:
-    return [*record.get("files", ()), *record.get("replacing", ())]
+    return [entry for key in ("files", "replacing", "left") for entry in record.get(key, ())]
 
 
 def _has_content(file: Path, identities: Iterable[Identity]) -> bool:
@@ -170,8 +178,11 @@ def _has_content(file: Path, identities: Iterable[Identity]) -> bool:
 
 
 def check_way(path: Path, record: Record, companions: Iterable[str]) -> list[Path]:
-    """Raise if a stranger's file is in the way. Returns own files that were edited or cut short."""
-    sizes = {entry["name"]: entry["size"] for entry in record.get("files", ())}
+    """Raise if a stranger's file is in the way. Returns own GGUFs that were edited or cut short.
+
+    A card that has changed was edited, whatever its size, so it counts as a stranger's.
+    """
+    sizes = {x["name"]: x["size"] for x in record.get("files", ()) if path.suffix == ".gguf"}
     others = [file for file in existing_files(path, companions) if not is_own(file, record)]
     for file in others:
         check_target(file, overwrite=True)

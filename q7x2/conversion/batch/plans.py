@@ -58,7 +58,7 @@ def plan_job(job: Job, *, overwrite: bool, check_edits: bool) -> JobPlan:
 
 def has_tensors(job: Job, record: ledger.Record, inputs: JobInputs) -> bool:
     """Whether the job's files are in place, with the tensors that it would make."""
-    return record.get("tensors") == inputs.of_tensors and ledger.is_intact(job.path, record)
+    return inputs.made_tensors(record) and ledger.is_intact(job.path, record)
 
 
 def forecast_of(job: Job, source: Source) -> Conversion:

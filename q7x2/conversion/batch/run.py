@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -29,11 +31,17 @@ from q7x2.conversion.write import plan_files, write_files
 from q7x2.errors import Error, OutputError, SourceError, warn
 from q7x2.io.atomic import atomic_write
 from q7x2.io.checkpoint import open_checkpoint
+from q7x2.io.paths import without_folder
 from q7x2.io.resume import fingerprint
 from q7x2.io.text import json_bytes, read_json
 from q7x2.source import Source, open_source
 
 MANIFEST_VERSION = 1
+# A manifest that is not quick to write is due again after this many times as long as it took.
+_QUICK_SECONDS, _MANIFEST_PAUSE = 0.05, 10
+_FOLDERS = re.compile(
+    r"""(?<![^\s'"(])(/|[A-Za-z]:\\)([^\s/\\]+[/\\])+"""
+)  # of a path in a message
 # What the manifest copies from a job's record.
 _FACTS = ("size", "bits_per_weight", "formats", "fallbacks", "seconds", "q7x2_version", "error")
 _OF_THE_FILES = ("check", "replacing")  # what a record loses when its files get new metadata
@@ -54,6 +62,7 @@ class BatchRun:
         self.jobs, self._overwrite = jobs, overwrite
         self.manifest = job_file.absolute().with_name(job_file.stem + MANIFEST_SUFFIX)
         self._failed_imatrices: dict[ImatrixJob, Error] = {}
+        self._manifest_due = 0.0
         check_inputs_are_kept(jobs)
         release.check_can_release(jobs, overwrite=overwrite)
 
@@ -79,7 +88,7 @@ class BatchRun:
         except Exception as error:
             cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             failure = {"settings": _job_fingerprint(job), "error": cause}
-            self._note_failure(job, failure)
+            self._note_failure(job, failure | {"error": self._without_folders(cause, job)})
             return Outcome(job, "failed", failure)
         if "failure" in record:  # an earlier attempt failed, but its cause is gone
             self._note_failure(job, None)
@@ -90,14 +99,16 @@ class BatchRun:
 
         Yields a message for each model whose scores or card could not be made.
         """
+        groups, own = defaultdict(list), {job.path for job in jobs}
+        for job in self.jobs:
+            groups[job.model, job.release].append(job)
         for key in dict.fromkeys((job.model, job.release) for job in jobs):
-            members = [job for job in self.jobs if (job.model, job.release) == key]
             try:
-                self._release(members, jobs)
+                self._release(groups[key], own)
             except Error as error:
                 yield f"{key[1].name}: {error}"
 
-    def _release(self, members: Sequence[Job], own: Sequence[Job]) -> None:
+    def _release(self, members: Sequence[Job], own: set[Path]) -> None:
         def complete() -> dict[Path, Record]:
             states = {job.path: self._state(job) for job in members}
             return {
@@ -108,7 +119,7 @@ class BatchRun:
         if not (card or members[0].release.texts):
             return
         records = complete()
-        finished = [job for job in members if job in own and job.path in records]
+        finished = [job for job in members if job.path in own and job.path in records]
         if unscored := [job for job in finished if not release.is_scored(job, records[job.path])]:
             release.score(unscored)
         if card is None:
@@ -130,14 +141,22 @@ class BatchRun:
             else None
         )
 
+    def update_manifest(self, outcome: Outcome) -> None:
+        """Write the manifest after a job, unless that would make a long batch's time quadratic."""
+        if outcome.status != "skipped" and time.monotonic() >= self._manifest_due:
+            self.write_manifest()
+
     def write_manifest(self) -> None:
         """Write the state of every job, whichever process ran it."""
         with ledger.locked(self.manifest):
+            start = time.monotonic()
             entries = [self._manifest_entry(job) for job in self.jobs]
             content = {"format_version": MANIFEST_VERSION, "jobs": entries}
             may_replace = self._overwrite or _is_manifest(self.manifest)
             with atomic_write(self.manifest, overwrite=may_replace) as stream:
                 stream.write(json_bytes(content))
+        seconds = time.monotonic() - start
+        self._manifest_due = start + seconds * _MANIFEST_PAUSE * (seconds > _QUICK_SECONDS)
 
     def _convert(self, job: Job, on_start: Callable[[bool], object]) -> tuple[Record, bool]:
         if (source := open_source(*job.model)).remote_bytes:
@@ -229,10 +248,10 @@ class BatchRun:
         return {
             "name": job.name,
             "status": status,
-            "source": job.source if "://" in job.source else self._relative(job.source),
+            "source": job.source if "://" in job.source else self._input_name(job.source),
             "quant": job.quant,
-            "imatrix": imatrix and self._relative(imatrix),
-            "options": job.options,
+            "imatrix": imatrix and self._input_name(imatrix),
+            "options": job.options_with(self._input_name),
             "files": files,
         } | facts
 
@@ -240,6 +259,18 @@ class BatchRun:
         with suppress(ValueError):  # Windows has no relative path to another drive
             path = os.path.relpath(path, self.manifest.parent.resolve())
         return Path(path).as_posix()
+
+    def _input_name(self, path: Path | str) -> str:
+        """A manifest may be published, so an input outside its folder goes by its name alone."""
+        return without_folder(self._relative(path))
+
+    def _without_folders(self, message: str, job: Job) -> str:
+        """Likewise for the paths in a message. Those that are known may hold spaces."""
+        paths = [job.path, *(Path(each) for each in job.model if each and "://" not in each)]
+        folders = {self.manifest.parent.resolve(), *(path.parent for path in paths)}
+        for folder in sorted(folders, reverse=True):
+            message = message.replace(f"{folder}{os.sep}", "")
+        return _FOLDERS.sub("", message)
 
 
 def _relabel(job: Job, source: Source, path: Path, old: Record) -> Record:
@@ -265,7 +296,7 @@ def _relabel(job: Job, source: Source, path: Path, old: Record) -> Record:
         keys = mmproj_keys(inputs.tower, plan.metadata, options.recipe)
         shards, tensors = shards + plan_files(options.mmproj, keys, tower), tensors | tower
     check_room((shard.path, shard.size) for shard in shards)
-    write_files(shards, tensors, True, [*inputs.files, *files], progress=True)
+    write_files(shards, tensors, True, [*inputs.files, *files], True, source)
     facts = {key: value for key, value in old.items() if key not in _OF_THE_FILES}
     seconds = round(time.monotonic() - start, 1)
     return facts | {"files": [shard.path for shard in shards], "size": size, "seconds": seconds}

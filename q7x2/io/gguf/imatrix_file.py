@@ -10,7 +10,7 @@ from q7x2.io.container import MappedFile, StoredTensor, TensorInfo
 from q7x2.io.gguf import layout
 from q7x2.io.gguf.reader import open_gguf
 from q7x2.io.gguf.writer import write_gguf
-from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.paths import StrPath, expand_home, without_folder
 from q7x2.quants.formats import table
 
 LEGACY_CHUNK_SIZE = 512  # a `.dat` file counts chunks but omits their size; this is the usual one
@@ -71,7 +71,7 @@ def write_imatrix(stream: BinaryIO, contents: Contents) -> None:
             raise ArgumentError(f"The sums for {name!r} are beyond float32. Use fewer chunks.")
         tensors[name + _SUMS] = sums[0] if len(counts) == 1 else sums
         tensors[name + _COUNTS] = counts if len(counts) == 1 else counts[:, None]
-    datasets = list(contents.datasets)
+    datasets = list(map(without_folder, contents.datasets))
     if tensors and not datasets:
         datasets = [""]  # llama-quantize reads the first name without checking that there is one
     metadata = {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Union
 import numpy as np
 
 from q7x2.arguments import as_list, checked_count
-from q7x2.errors import ArgumentError, SourceError, UnsupportedError, warn
+from q7x2.errors import ArgumentError, SourceError, UnsupportedError
 from q7x2.io.paths import StrPath, expand_home, failed_download, reading
 from q7x2.models.vision.sizing import Layout, Size
 from q7x2.models.vision.spec import CHANNELS, TowerSpec
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 ImageSource = Union[StrPath, "Image", np.ndarray]
-_OPAQUE = 255
 
 _SIZE_BITS = 3  # a padded count of tokens has this many significant bits, which adds under 25%
 
@@ -43,10 +42,7 @@ def as_images(images: object) -> list[ImageSource]:
 
 
 def read_image(source: ImageSource) -> Image:
-    """An image in RGB, turned upright as its EXIF data says.
-
-    As in transformers, a file loses its transparency, whereas an image in memory is laid on white.
-    """
+    """An image in RGB as a viewer shows it: upright as its EXIF data says, and laid on white."""
     module = pillow()
     if isinstance(source, module.Image):
         return _on_white(_decoded(lambda: source, "The image"))
@@ -57,13 +53,7 @@ def read_image(source: ImageSource) -> Image:
         with stream:
             if problem := failed_download(stream.peek()):
                 raise SourceError(f"{path} {problem}")
-            image = _decoded(lambda: module.open(stream), str(path))
-        if image.mode == "RGBA" and np.asarray(image.getchannel("A")).min() < _OPAQUE:
-            warn(
-                f"{path} is partly transparent. As in transformers, the model sees the colours "
-                "that are stored there, which are often black. Give it a background to avoid that."
-            )
-        return image.convert("RGB")
+            return _on_white(_decoded(lambda: module.open(stream), str(path)))
     if not hasattr(source, "__array__"):
         raise ArgumentError(
             f"An image is a path, a Pillow image or an array, not {type(source).__name__}."
@@ -84,12 +74,27 @@ def _on_white(image: Image) -> Image:
     return module.alpha_composite(module.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
+def _in_8_bits(image: Image, format: str | None, name: str) -> Image:
+    """Pillow's `convert` clips deep greyscale at 255, where viewers and llama.cpp scale it."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and format in ("PNG", "PPM")):
+        grey = np.asarray(image)
+        alpha = np.where(grey == image.info.get("transparency", -1), 0, 255)
+        return pillow().fromarray(np.dstack([grey >> 8, alpha]).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise UnsupportedError(
+            f"{name} has signed, 32-bit or float pixels, which do not say what value is white. "
+            "Scale it to 8 or 16 bits."
+        )
+    return image
+
+
 def _decoded(opened: Callable[[], Image], name: str) -> Image:
     """The upright image in RGB, or in RGBA if it can be transparent."""
     from PIL import Image, ImageOps
 
     try:
-        image = ImageOps.exif_transpose(opened())
+        stored = opened()
+        image = _in_8_bits(ImageOps.exif_transpose(stored), stored.format, name)
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         # Pillow warns from half of the size that it refuses, and a warning may be set to raise.
@@ -98,6 +103,8 @@ def _decoded(opened: Callable[[], Image], name: str) -> Image:
             f"{name} has more than {most:,} pixels, which is too many to decode safely. "
             "Scale it down first."
         ) from None
+    except UnsupportedError:
+        raise
     except Image.UnidentifiedImageError:
         raise SourceError(
             f"{name} is not an image in a format that Pillow reads, such as JPEG, PNG or WebP."

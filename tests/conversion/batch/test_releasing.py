@@ -239,3 +239,50 @@ def test_eval_takes_several_files_and_runs_the_reference_once(folder, tmp_path, 
     assert [row.split()[0] for row in capsys.readouterr().out.splitlines()[-2:]] == list(
         map(str, files)
     )
+
+
+def test_a_card_that_was_edited_to_the_same_length_stays(run, tmp_path):
+    run(jobs := f"card = true\n{JOBS}")
+    edited = (card := tmp_path / "gguf/README.md").read_bytes().replace(b"Files", b"Fyles")
+    card.write_bytes(edited)
+    assert (run(jobs, status=1), card.read_bytes()) == ("", edited)
+    assert "--overwrite" in run.notes
+
+
+def test_an_mmproj_may_be_turned_off_and_on(run, folder, tmp_path):
+    shutil.rmtree(folder)
+    write_vision_model(folder, "smolvlm")
+    jobs, tower = JOBS.replace(", 'BF16'", ""), tmp_path / "gguf/mmproj-model-F16.gguf"
+    for more in ("mmproj = true", "", "seed = 1", "mmproj = true", ""):
+        assert run(jobs + more) == "done"
+    tower.write_text("theirs")
+    assert (run(jobs + "mmproj = true", status=1), tower.read_text()) == ("failed", "theirs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_renamed_project_skips_its_jobs(is_older, folder, tmp_path, monkeypatch, capsys):
+    folder = folder.rename((project := tmp_path / "old").mkdir() or project / "model")
+    write_adapter(folder, project / "adapter")
+    (project / "prose.txt").write_text(PROSE * 3, encoding="utf-8")
+    (project / "chat.jinja").write_text(TURNS)
+    q7x2.convert(folder, quant="F16", save_plan=project / "mine.json", dry_run=True)
+    (project / "jobs.toml").write_text(RELEASE.replace('"F16"', '{ plan = "mine.json" }'))
+
+    def statuses(*flags):
+        assert main(["batch", str(project / "jobs.toml"), *flags]) == 0
+        rows = capsys.readouterr().out.splitlines()[1:4]
+        return {row.split()[1] for row in rows}
+
+    with monkeypatch.context() as patch:
+        if is_older:  # the first two releases kept whole paths in their fingerprints
+            patch.setattr("q7x2.conversion.batch.inputs._name", str)
+        assert statuses() == {"done"}
+    forbid_work(monkeypatch)
+    (project / "chat.jinja").write_text(f"Edited {TURNS}")
+    assert statuses("--dry-run") == {"relabel"}
+    (project / "chat.jinja").write_text(TURNS)
+    assert (statuses("--dry-run"), statuses()) == ({"skip"}, {"skipped"})
+    before, project = jobs_in(project), project.rename(tmp_path / "new")
+    assert (statuses("--dry-run"), statuses()) == ({"skip"}, {"skipped"})
+    assert jobs_in(project) == before

@@ -12,6 +12,7 @@ import q7x2
 from q7x2.calibration.collection import Collector
 from q7x2.conversion.batch import ledger
 from q7x2.inference.load import open_streamed
+from q7x2.io.text import json_bytes
 from tests.support.calibration import interrupt_imatrix
 from tests.support.containers import change_in_place, reference_gguf
 from tests.support.conversion import formats_of, keys_of
@@ -237,3 +238,39 @@ def test_shards_at_once_share_an_imatrix_and_a_manifest(run, tmp_path):
     assert [shard.returncode for shard in shards] == [0, 0]
     assert [job["status"] for job in manifest(tmp_path)] == ["complete"] * 2
     assert run(CALIBRATED) == "skipped skipped"
+
+
+def test_a_reruns_work_is_linear_in_its_jobs(run, tmp_path, monkeypatch):
+    reference_gguf(tmp_path / "tiny.gguf")
+    models = [f"[[models]]\nsource = 'tiny.gguf'\nname = 'm{i}'\n" for i in range(12)]
+
+    def jobs(count):
+        return "output_dir = 'gguf'\nquants = 'COPY'\n" + "".join(models[:count])
+
+    run(jobs(12))
+    spies = {"read_json": ledger, "listdir": os, "scandir": os}
+    for name, module in spies.items():
+        monkeypatch.setattr(module, name, Mock(wraps=getattr(module, name)))
+    counts = []
+    for number in (4, 8, 12):
+        assert run(jobs(number)).split() == ["skipped"] * number
+        counts.append([getattr(module, name).call_count for name, module in spies.items()])
+        for name, module in spies.items():
+            getattr(module, name).reset_mock()
+    (reads, *listings), (more, *_), (most, *same) = counts
+    assert (most - more, same) == (more - reads, listings)
+
+
+def test_a_manifest_that_is_slow_to_write_is_not_written_after_every_job(run, monkeypatch):
+    monkeypatch.setattr("q7x2.conversion.batch.run.time", Mock(monotonic=count().__next__))
+    monkeypatch.setattr("q7x2.conversion.batch.run.json_bytes", spy := Mock(wraps=json_bytes))
+    jobs = "".join(f"[[models]]\nsource = 'absent{i}.gguf'\nquants = 'F16'\n" for i in range(20))
+    assert run(jobs, status=1).split() == ["failed"] * 20
+    assert spy.call_count == 4  # first, last, and after each ninth tick of the clock
+    assert {job["status"] for job in spy.call_args[0][0]["jobs"]} == {"failed"}
+
+
+def test_a_job_file_has_limits(run, monkeypatch):
+    monkeypatch.setattr("q7x2.conversion.batch.jobs.MAX_JOBS", 1)
+    assert (run(JOBS, status=1), "over 1 jobs" in run.notes) == ("", True)
+    assert (run("#" * 5_000_000, status=1), "4,194,304 characters" in run.notes) == ("", True)

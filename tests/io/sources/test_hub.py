@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 from safetensors.numpy import save_file
 
 from q7x2.errors import SourceError, UnsupportedError
@@ -177,7 +178,7 @@ def test_cached_weights_open_from_headers_as_they_do_whole(hub, source, tokenize
         hub.failure = None
         assert open_headers(source, tokenizer=tokenizer).remote_bytes
         locate(source)
-        for name in ("tokenizer.json", "README.md"):
+        for name in ("README.md",) if failure else ("tokenizer.json", "README.md"):
             for file in list(cache.rglob(name)):
                 file.unlink()
         hub.failure, hub.requests = failure, []
@@ -261,3 +262,73 @@ def test_a_fresh_process_takes_its_settings_from_the_environment(hub, tmp_path):
     environment = settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     assert (tmp_path / "hub/models--owner--name/snapshots" / ("a" * 40) / "config.json").exists()
+
+
+@pytest.mark.usefixtures("small_files")
+@pytest.mark.parametrize("opener", [open_container, open_headers])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_offline_a_cache_that_another_program_filled_in_part(hub, opener, is_listed):
+    (hub.remote / "modules.json").write_text("[]")
+    if is_listed:
+        locate("owner/name", weights=False).joinpath("modules.json").unlink()
+    for file in (*hub.remote.glob("model*safetensors*"), hub.remote / "config.json"):
+        huggingface_hub.hf_hub_download("owner/name", file.name)  # what AutoModel asks for
+    hub.failure = DOWN
+    with pytest.raises(SourceError, match=r"Missing: modules\.json.*give its folder") as refusal:
+        opener("owner/name")
+    assert_holds(opener(str(refusal.value).rpartition("folder: ")[2]))
+
+
+@pytest.mark.usefixtures("small_files")
+def test_offline_a_generator_that_transformers_fetched_opens(hub, monkeypatch):
+    (hub.remote / "generation_config.json").write_text("{}")
+    for file in (*hub.remote.glob("model*safetensors*"), *hub.remote.glob("*config.json")):
+        huggingface_hub.hf_hub_download("owner/name", file.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_holds(open_container("owner/name"))
+
+
+@pytest.mark.usefixtures("small_files")
+@pytest.mark.parametrize(
+    ("failing", "failure", "message"),
+    [
+        ("", (403, "GatedRepo"), "is gated.*HF_HUB_OFFLINE=1"),
+        ("", (401, ""), "HF_HUB_OFFLINE=1"),
+        ("", (404, "RepoNotFound"), "nor a repository"),
+        ("HEAD", (500, ""), "commit bbbb.* cannot be fetched"),
+        ("HEAD", DOWN, "commit bbbb.* cannot be fetched"),
+        ("GET /owner", (403, ""), "HTTP 403"),
+    ],
+)
+def test_an_error_while_updating_gives_no_old_commit(hub, failing, failure, message):
+    locate("owner/name")
+    (hub.remote / "config.json").write_text('{"new": 1}')
+    hub.commits["main"], hub.failing, hub.failure = "b" * 40, failing, failure
+    with pytest.raises(SourceError, match=message):
+        locate("owner/name")
+
+
+@pytest.mark.usefixtures("small_files")
+@pytest.mark.parametrize("failure", [DOWN, (503, "")])
+def test_an_unreachable_hub_falls_back_and_says_so(hub, failure):
+    first, hub.failure = locate("owner/name"), failure
+    with pytest.warns(UserWarning, match="cached commit aaaa"):
+        assert locate("owner/name") == first
+
+
+@pytest.mark.usefixtures("small_files")
+@pytest.mark.parametrize("failing", ["GET /api", "HEAD /owner", "GET /owner", "-00001.safetensors"])
+@pytest.mark.parametrize("wait", [{"Retry-After": 86400}, {"RateLimit": '"api";r=0;t=86400'}])
+def test_a_days_wait_is_an_error(hub, failing, wait):
+    hub.failing, hub.failure, hub.wait = failing, (429, ""), wait
+    with pytest.raises(SourceError, match="wait of 86,400 seconds, over the limit of 300"):
+        open_headers("owner/name")
+    _http.time.sleep.assert_not_called()
+
+
+@pytest.mark.usefixtures("small_files")
+def test_other_programs_requests_keep_their_waits(hub):
+    locate("owner/name")
+    hub.once["pytorch_model"], hub.wait = 429, {"Retry-After": 86400}
+    url = huggingface_hub.hf_hub_url("owner/name", "pytorch_model.bin")
+    assert _http.http_backoff("GET", url, retry_on_status_codes=429).status_code == 200

@@ -91,7 +91,7 @@ QUIRKS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Palette images", "ignore:.*partly transparent")
+@pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("quirk", QUIRKS)
 def test_an_odd_image_gives_what_transformers_gives(quirk, vision_folder, tmp_path):
     QUIRKS[quirk](path := tmp_path / "image")
@@ -100,14 +100,31 @@ def test_an_odd_image_gives_what_transformers_gives(quirk, vision_folder, tmp_pa
         spec = spec_of(vision_folder(name))
         # Only `load_image` turns an image; a processor does not.
         opened = load_image(Image.open(path)) if quirk == "rotated" else Image.open(path)
-        for ours, theirs in ((path, load_image(str(path))), (Image.open(path), opened)):
+        for ours in (path, Image.open(path)):
             found = our_patches(spec, read_image(ours))
-            np.testing.assert_allclose(found, their_patches(name, theirs), atol=1e-6, err_msg=name)
+            np.testing.assert_allclose(found, their_patches(name, opened), atol=1e-6, err_msg=name)
 
 
-def test_dropping_a_files_transparency_draws_a_warning(tmp_path):
-    noise(4, 4, 4).save(path := tmp_path / "logo.png")
-    with pytest.warns(UserWarning, match="logo.png is partly transparent"):
+def test_a_transparent_file_is_laid_on_white(tmp_path):
+    pixels = np.array([[[0, 0, 0, 0], [0, 0, 0, 255], [255, 0, 0, 51]]], np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / "logo.png")
+    assert np.asarray(read_image(path)).tolist() == [[[255] * 3, [0] * 3, [255, 204, 204]]]
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "pgm"])
+def test_16_bits_give_the_picture_that_8_give(suffix, tmp_path):
+    grey = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(grey * 257).save(path := tmp_path / f"scan.{suffix}")
+    for source in (path, Image.open(path)):
+        np.testing.assert_array_equal(read_image(source), np.dstack([grey] * 3))
+
+
+def test_16_bits_with_a_transparent_value_and_floats(tmp_path):
+    image = Image.fromarray(np.array([[0, 1, 25700]], np.uint16))
+    image.save(path := tmp_path / "scan.png", transparency=0)
+    assert np.asarray(read_image(path))[0, :, 0].tolist() == [255, 0, 100]
+    Image.fromarray(np.ones((2, 2), np.float32)).save(path := tmp_path / "scan.tiff")
+    with pytest.raises(q7x2.UnsupportedError, match="scan.tiff has .* float pixels"):
         read_image(path)
 
 
