@@ -13,7 +13,7 @@ from q7x2.conversion.contents import (
     read_contents,
     with_merged_adapter,
 )
-from q7x2.conversion.metadata import Value, overridden
+from q7x2.conversion.metadata import Value, overridden, without_local_paths
 from q7x2.conversion.options import Options
 from q7x2.errors import ArgumentError, Notes, UnsupportedError
 from q7x2.io.container import Container
@@ -65,6 +65,8 @@ def read_inputs(
     else:
         tower = None if options.mmproj is None else _tower(source)
         contents = read_contents(source, tower.stored.own_names.values() if tower else ())
+    if options.quant != "COPY" or source.lora:  # a copy is exact
+        contents = replace(contents, metadata=without_local_paths(contents.metadata))
     if options.is_calibrated or imatrix is not None:
         contents = in_newer_layout(contents, source, imatrix and list(imatrix))
     contents = with_merged_adapter(contents, source)

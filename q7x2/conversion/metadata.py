@@ -17,7 +17,7 @@ from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.layout import VALUE_DTYPES
 from q7x2.io.gguf.writer import value_types
 from q7x2.io.hub import CARD, HubId, origin_of
-from q7x2.io.paths import has_local_path
+from q7x2.io.paths import has_local_path, without_folder
 from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.tensor import Tensor
 from q7x2.io.text import read_json, read_text
@@ -57,6 +57,8 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
 # Fields of the model card, and their GGUF keys.
 _CARD_TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 _CARD_LISTS = {"tags": "tags", "language": "languages"}
+_TAGS = "general.tags"
+_MAY_BE_PATHS = ("general.name", "quantize.imatrix.file", "quantize.imatrix.dataset")
 # `hf download --local-dir` notes each file's commit on the first line of a file like this.
 _DOWNLOAD_NOTE = ".cache/huggingface/download/{}.metadata"
 Value = bool | int | float | str
@@ -173,6 +175,19 @@ def is_public(text: str) -> bool:
     """
     is_path = text.startswith("base_model:") and not HubId.parse(text.rpartition(":")[2])
     return not (is_path or has_local_path(text))
+
+
+def without_local_paths(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A GGUF's keys without the paths that other tools, such as llama-quantize, leave in them."""
+    keys = dict(metadata)
+    for key in _MAY_BE_PATHS:
+        if isinstance(value := keys.get(key), str):
+            keys[key] = without_folder(value)
+    if isinstance(tags := keys.get(_TAGS), list) and not all(map(is_public, map(str, tags))):
+        keys[_TAGS] = [tag for tag in tags if is_public(str(tag))]
+        if not keys[_TAGS]:
+            del keys[_TAGS]
+    return keys
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Value]:

@@ -10,6 +10,7 @@ import numpy as np
 from q7x2.conversion import repack
 from q7x2.conversion.contents import Contents, in_newer_layout, read_contents
 from q7x2.conversion.formats import storable_formats
+from q7x2.conversion.metadata import without_local_paths
 from q7x2.conversion.plan import encoded_tensors, file_type
 from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.errors import ArgumentError, UnsupportedError
@@ -89,7 +90,7 @@ def save(
             metadata = metadata | version | {"general.file_type": label}
         opened.note(*contents.notes)
         infos = [TensorInfo(name, each.format, each.shape) for name, each in tensors.items()]
-        shards = plan_shards(path, metadata, infos)
+        shards = plan_shards(path, without_local_paths(metadata), infos)
         write_files(shards, tensors, overwrite, opened.files, progress, opened)
         return summarize(shards, {})
 

@@ -66,7 +66,7 @@ def check_target(
         contents = list(target.iterdir()) if target.is_dir() else [target] * target.exists()
         if contents and _is_input(given, contents, list(map(expand_home, inputs))):
             raise OutputError(
-                f"{path} {'holds' if folder else 'is'} an input or a file of an input's folder, "
+                f"{path} {'holds' if folder else 'is'} an input or a file of a model's folder, "
                 "which is never overwritten. Choose another path."
             )
         if not folder:

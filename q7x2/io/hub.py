@@ -177,7 +177,8 @@ def _cached_copy(hub_id: HubId, weights: bool, error: Exception) -> Path:
     latest, reason = _cached_snapshot(hub_id), _explain(hub_id, error)
     for snapshot in filter(None, [latest, *_earlier_snapshots(hub_id)]):
         if (path := _from_cache(hub_id, weights, snapshot)) is not None:
-            if snapshot != latest or not isinstance(error, errors.OfflineModeIsEnabled):
+            is_asked_for = snapshot == latest and isinstance(error, errors.OfflineModeIsEnabled)
+            if not (is_asked_for or snapshot.name == hub_id.revision):
                 warn(
                     f"The latest commit of {hub_id.repo} cannot be fetched, so the cached commit "
                     f"{snapshot.name[:10]} is used."

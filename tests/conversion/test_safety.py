@@ -1,7 +1,6 @@
 """No command destroys an input, mixes two versions of one, or publishes a local path."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
+from q7x2.conversion.write import plan_files, write_files
 from q7x2.io.container import StoredTensor
 from tests.support.adapters import write_adapter
 from tests.support.containers import change_in_place
@@ -122,13 +122,14 @@ def test_a_source_that_is_rewritten_in_place_gives_no_output(job, project, monke
         names.clear()
         assert "model.safetensors changed after it was opened" in run("mixed")
         assert not Path("mixed").exists()
+        change_in_place(Path("m/model.safetensors"))  # back
 
 
 @pytest.mark.parametrize("change", ["replace", "chmod"])
 def test_a_source_that_is_replaced_or_protected_meanwhile_converts(change, project, monkeypatch):
     expected = q7x2.convert("m", "expected.gguf", "F16").files[0].read_bytes()
-    change_in_place(shutil.copy(weights := Path("m/model.safetensors"), Path("new")))
-    action = {"replace": lambda: os.replace("new", weights), "chmod": lambda: weights.chmod(0o400)}
+    change_in_place(shutil.copy(weights := Path("m/model.safetensors"), new := Path("new")))
+    action = {"replace": lambda: new.replace(weights), "chmod": lambda: weights.chmod(0o400)}
     after_reading(monkeypatch, "model.embed_tokens.weight", action[change])
     assert q7x2.convert("m", "found.gguf", "F16").files[0].read_bytes() == expected
 
@@ -147,6 +148,7 @@ def test_a_cards_local_paths_stay_out_of_gguf_keys(base, project):
         assert b"alice" not in path.read_bytes()
 
 
+@pytest.mark.slow
 def test_no_local_path_is_in_anything_that_is_published(project, tmp_path):
     (elsewhere := tmp_path / "alice's data").mkdir()
     text = shutil.copy("t.txt", elsewhere)
@@ -158,12 +160,16 @@ def test_no_local_path_is_in_anything_that_is_published(project, tmp_path):
     imatrix = q7x2.collect_imatrix(model, q7x2.text_chunks(tokenizer, text, 32, 1), datasets=text)
     imatrix.save(shutil.copy(text, elsewhere / "i.gguf"))
     imatrix.save(out / "i.gguf")
-    q7x2.convert(project / "m", out / "x.gguf", "Q8_0", imatrix, save_plan=out / "plan.json")
+    q7x2.convert(project / "m", out / "x.gguf", "F16", imatrix, save_plan=out / "plan.json")
     q7x2.dump(model, [1, 2], out / "dump", steps=0, quiet=True)
     assert main(["dequantize", str(project / "m"), "--hf", "-o", str(out / "hf")]) == 0
-    # A GGUF from elsewhere keeps its keys, but they stay out of a card.
-    tagged = {"general.tags": "base_model:adapter:/alice/m", "general.name": str(project)}
-    q7x2.convert("m", "tagged.gguf", "F16", override_kv=tagged)
+    # Other tools leave paths in a GGUF. Only a copy keeps them, and its card does not.
+    paths = {"general.name": str(project / "m"), "quantize.imatrix.dataset": text}
+    paths["general.tags"] = ["base_model:adapter:/alice/m", "lora"]
+    with q7x2.open_checkpoint(out / "x.gguf") as file:
+        keys = file.container.typed_metadata | paths
+        write_files(plan_files("tagged.gguf", keys, file.tensors), file.tensors)
+    q7x2.save(model, out / "saved.gguf", source="tagged.gguf")
     jobs = f"""
         output_dir = 'out'
         [[models]]
@@ -171,11 +177,11 @@ def test_no_local_path_is_in_anything_that_is_published(project, tmp_path):
         lora = 'a'
         chat_template = 'chat.jinja'
         imatrix = "{elsewhere}/i.gguf"
-        quants = ['Q8_0', {{ plan = 'out/plan.json' }}, {{ plan = "{elsewhere}/absent.json" }}]
+        quants = ['F16', {{ plan = 'out/plan.json' }}, {{ plan = "{elsewhere}/absent.json" }}]
         [[models]]
         source = 'tagged.gguf'
         card = true
-        quants = 'COPY'
+        quants = ['COPY', 'F16']
     """
     Path("jobs.toml").write_text(jobs)
     assert main(["batch", "jobs.toml"]) == 1
@@ -183,7 +189,12 @@ def test_no_local_path_is_in_anything_that_is_published(project, tmp_path):
     assert out / "README.md" in files
     leaks = [path for path, data in files.items() if b"alice" in data or b"pytest" in data]
     assert leaks == [out / "tagged-COPY.gguf"]
-    first, _, failed, _ = json.loads(manifest)["jobs"]
-    assert (first["source"], first["imatrix"]) == ("m", "i.gguf")
-    assert first["options"] == {"lora": "a", "chat_template": "chat.jinja"}
+    _, planned, failed, *_ = json.loads(manifest)["jobs"]
+    assert (planned["source"], planned["imatrix"]) == ("m", "i.gguf")
+    assert planned["options"] == {
+        "lora": "a",
+        "chat_template": "chat.jinja",
+        "plan": "out/plan.json",
+    }
+    assert keys_of(out / "tagged-F16.gguf")["general.tags"][1] == ["lora"]
     assert failed["error"].startswith("absent.json does not exist")

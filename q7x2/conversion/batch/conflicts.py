@@ -32,7 +32,7 @@ def check_inputs_are_kept(jobs: Sequence[Job]) -> None:
         if (card := job.release.card) is not None:  # it is written after all the jobs
             writers.setdefault(_key(card), (len(jobs), card))
     for number, job in enumerate(jobs):
-        for role, file in _inputs(job, existing_files):
+        for role, file in inputs_of(job, existing_files):
             if (found := writers.get(_key(file))) is None:
                 continue
             writer, path = found
@@ -68,7 +68,9 @@ def _outputs(job: Job) -> list[Path]:
     return [job.path, job.imatrix.path] if isinstance(job.imatrix, ImatrixJob) else [job.path]
 
 
-def _inputs(job: Job, existing_files: Callable[[Path], list[Path]]) -> Iterator[tuple[str, Path]]:
+def inputs_of(
+    job: Job, existing_files: Callable[[Path], list[Path]] = ledger.existing_files
+) -> Iterator[tuple[str, Path]]:
     """The local files that a job reads, each after what it is to the job."""
     if "://" not in job.source:
         source = Path(job.source)

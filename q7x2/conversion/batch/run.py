@@ -15,7 +15,7 @@ import q7x2
 from q7x2.calibration.imatrix_job import write_imatrix_of
 from q7x2.conversion import convert
 from q7x2.conversion.batch import ledger, release
-from q7x2.conversion.batch.conflicts import check_inputs_are_kept
+from q7x2.conversion.batch.conflicts import check_inputs_are_kept, inputs_of
 from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.conversion.batch.ledger import Record
@@ -266,9 +266,8 @@ class BatchRun:
 
     def _without_folders(self, message: str, job: Job) -> str:
         """Likewise for the paths in a message. Those that are known may hold spaces."""
-        paths = [job.path, *(Path(each) for each in job.model if each and "://" not in each)]
-        folders = {self.manifest.parent.resolve(), *(path.parent for path in paths)}
-        for folder in sorted(folders, reverse=True):
+        paths = [self.manifest.resolve(), job.path, *(path for _, path in inputs_of(job))]
+        for folder in sorted({path.parent for path in paths if path.parent.name}, reverse=True):
             message = message.replace(f"{folder}{os.sep}", "")
         return _FOLDERS.sub("", message)
 

@@ -124,7 +124,7 @@ def test_16_bits_with_a_transparent_value_and_floats(tmp_path):
     image.save(path := tmp_path / "scan.png", transparency=0)
     assert np.asarray(read_image(path))[0, :, 0].tolist() == [255, 0, 100]
     Image.fromarray(np.ones((2, 2), np.float32)).save(path := tmp_path / "scan.tiff")
-    with pytest.raises(q7x2.UnsupportedError, match="scan.tiff has .* float pixels"):
+    with pytest.raises(q7x2.UnsupportedError, match=r"scan\.tiff has .* float pixels"):
         read_image(path)
 
 
