@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from q7x2 import tokenizer
+from q7x2.conversion.llama_cpp import deviations, for_llama_cpp
 from q7x2.conversion.metadata import general_keys, name_of, origin_keys, with_adapters_origin
 from q7x2.errors import Error, Notes, SourceError, UnsupportedError
 from q7x2.io import ollama
@@ -57,8 +58,8 @@ class Contents:
     def check_for_llama_cpp(self, q7x2_only: bool) -> None:
         if self.misread and not q7x2_only:
             raise UnsupportedError(
-                f"{' '.join(self.misread)} To write a file for q7x2 alone, pass --q7x2-only "
-                "(q7x2_only=True)."
+                f"{' '.join(dict.fromkeys(self.misread))} To write a file for q7x2 alone, pass "
+                "--q7x2-only (q7x2_only=True)."
             )
 
 
@@ -146,23 +147,22 @@ def _of_gguf(source: Source) -> Contents:
 
 
 def _of_folder(source: Source, folder: Path, in_mmproj: Collection[str]) -> Contents:
-    bindings, notes = source.bindings.complete(), Notes()
-    for key, problem in bindings.family.unwritable.items():
-        if key in bindings.metadata:
-            raise UnsupportedError(f"{bindings.origin} {problem}. Run it from its folder.")
-    bindings = _with_drafts(bindings, source, notes)
-    tensors = _without_foreign_biases(bindings)
+    bindings, notes, misread = source.bindings.complete(), Notes(), Notes()
+    bindings = for_llama_cpp(_with_drafts(bindings, source, notes), notes, misread)
+    tensors = bindings.tensors
     metadata = (
         {"general.architecture": bindings.family.architecture}
         | general_keys(folder, tensors, notes)
         | bindings.metadata
-        | tokenizer.to_gguf(folder, bindings.spec.vocab_size, notes)
+        | tokenizer.to_gguf(folder, bindings.spec.vocab_size, notes, misread)
     )
+    if in_mmproj:
+        misread += deviations(source.tower, source.tower.family.misread)
     if not _PHI3_TOKENS.issubset(metadata["tokenizer.ggml.tokens"]):
         metadata["general.name"] = re.sub("(?i)(phi)-?3", r"\1 3", metadata["general.name"])
     remedy = _KEEP_TOWER if has_tower(source.container) and not in_mmproj else ""
     notes += [*_differences_in_llama_cpp(bindings), *bindings.left_out(in_mmproj, remedy)]
-    return Contents(metadata, bindings.metadata, tensors, True, notes)
+    return Contents(metadata, bindings.metadata, tensors, True, notes, misread=misread)
 
 
 def with_merged_adapter(contents: Contents, source: Source) -> Contents:
@@ -177,7 +177,7 @@ def with_merged_adapter(contents: Contents, source: Source) -> Contents:
     if (folder := source.adapters_tokenizer) is not None:
         if (rows := (old | new)[EMBEDDING].shape[0]) != old[EMBEDDING].shape[0]:
             keys[f"{adapter.architecture}.vocab_size"] = rows
-        own = tokenizer.to_gguf(folder, rows, [])  # the base's tokenizer has given those notes
+        own = tokenizer.to_gguf(folder, rows, [], contents.misread)  # the base's gave the notes
         if changed := {k: x for k, x in own.items() if plain_value(x) != plain_value(keys.get(k))}:
             notes.append(
                 f"The tokenizer in {folder} is used, which differs from the base model's in "
@@ -208,35 +208,16 @@ def _with_drafts(bindings: Bindings, source: Source, notes: Notes) -> Bindings:
     )
 
 
-def _without_foreign_biases(bindings: Bindings) -> dict[str, Tensor]:
-    """The tensors without the biases that llama.cpp refuses, which must be all zero.
-
-    AutoGPTQ gives every projection that it quantizes a bias of zeros.
-    """
-    tensors = dict(bindings.tensors)
-    for bias in map(tensors.pop, bindings.foreign_biases):
-        if bias.floats().any():
-            raise UnsupportedError(
-                f"{bindings.origin} has the bias {bias.sources[0]!r}, and llama.cpp refuses "
-                f"a {bindings.family.architecture} model that has it. Run it from its folder."
-            )
-    return tensors
-
-
 def _differences_in_llama_cpp(bindings: Bindings) -> Iterator[str]:
     for key, value in bindings.metadata.items():
         # llama.cpp never cuts a text, so it has no use for a limit.
-        if key.startswith("q7x2.") and key != pooling.MAX_LENGTH:
+        if key.startswith("q7x2.embedding.") and key != pooling.MAX_LENGTH:
             yield (
                 f"GGUF has no key for one of this model's settings, so it is kept as {key} = "
                 f"{value}. q7x2 honours it; llama.cpp does not, and its output may differ."
             )
     spec = bindings.spec
-    if not bindings.family.is_in_llama_cpp:
-        yield (
-            f"llama.cpp has no {spec.architecture} architecture, so this GGUF is for q7x2 alone."
-        )
-    elif spec.pooling and spec.pooling.labels and spec.encoder and spec.encoder.token_types > 1:
+    if spec.pooling and spec.pooling.labels and spec.encoder and spec.encoder.token_types > 1:
         yield (
             "llama.cpp gives both texts of a pair the first token type, so its scores for this "
             "reranker will differ from the model's. q7x2 gives each its own."

@@ -35,6 +35,7 @@ _COPIED = (
     "tokenizer*.json",
     "tokenizer.model",
     "tekken.json",
+    "tiktoken.model",
     "vocab.json",
     "merges.txt",
     "vocab.txt",

@@ -52,7 +52,7 @@ _SETTINGS_FILE = re.compile(
 _TOKENIZER_FILE = re.compile(
     r"(tokenizer\w*config|tokenizer|tekken|vocab|added_tokens|special_tokens_map|chat_template)"
     r"\.json|(additional_chat_templates/)?[\w.-]+\.jinja|tokenizer\.model|merges\.txt|"
-    r"vocab\.txt|sentencepiece\.bpe\.model"
+    r"vocab\.txt|tiktoken\.model|sentencepiece\.bpe\.model"
 )
 CARD = "README.md"  # it holds the licence
 

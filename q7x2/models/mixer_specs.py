@@ -7,6 +7,8 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from q7x2.errors import ArgumentError
 from q7x2.io.display import counted, phrases
 from q7x2.models.weights.tensor_spec import (
@@ -84,6 +86,24 @@ class Rope:
     axes: tuple[int, ...] = ()
     restarts: bool = False
     parts: int = 1
+
+    def _frequencies(self) -> np.ndarray:
+        """The radians that each pair of values turns for each position, before any divisors."""
+        pairs = np.arange(self.dims // 2)
+        dims = self.dims // len(set(self.axes)) if self.restarts else self.dims
+        plain = self.base ** (-2 * (pairs % (dims // 2)) / dims)
+        if (yarn := self.yarn) is None:
+            return plain / self.factor
+
+        def pair_that_turns(times: float) -> float:
+            return self.dims / 2 * math.log(yarn.original_context / (math.tau * times), self.base)
+
+        low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+        if yarn.round_range:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, self.dims - 1)
+        slowness = np.clip((pairs - low) / ((high - low) or 1e-3), 0, 1)
+        return plain * (1 - slowness + slowness / self.factor)
 
     def _describe(self, head_dim: int) -> str:
         details = phrases(

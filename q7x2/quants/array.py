@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from types import EllipsisType
 from typing import Any, Self
 
 import jax
@@ -39,7 +40,7 @@ PLAIN_FORMATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 @exportable
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray(PackedWeight):
     """A weight `[..., N, K]` that stays packed, with blocks along K.
@@ -66,6 +67,22 @@ class QuantizedArray(PackedWeight):
             is_array = isinstance(plane, Array | np.ndarray) and plane.ndim >= 2
             if is_array and key not in (GAIN, FLOATS) and jnp.issubdtype(plane.dtype, jnp.floating):
                 raise self._cast_error(plane.dtype)
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[Any, ...]]:
+        """The leaves, and the static fields."""
+        static = self.format, self._columns, self._has_rows, self._is_fast, self._is_narrow
+        return (self._planes, self._order), static
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        """Key paths name the format. Checkpoints go by those, and two formats' shapes can agree."""
+        children, static = self.tree_flatten()
+        names = self.format + "_narrow" * self._is_narrow, "_order"
+        return list(zip(map(jax.tree_util.GetAttrKey, names), children, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, Any]) -> Self:
+        """The inverse of `tree_flatten`."""
+        return cls(*children, *static)
 
     @classmethod
     def from_bytes(cls, blocks: ArrayLike, format: str) -> "QuantizedArray":
@@ -120,8 +137,10 @@ class QuantizedArray(PackedWeight):
         """Bytes in memory: the file's, plus at most 5% of padding."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
-    def __getitem__(self, index: Any) -> Self:
-        """Index the leading axes, such as experts."""
+    def __getitem__(self, index: Any) -> Any:
+        """Index the leading axes, such as experts. `w[...]` is dense: Flax reads a kernel so."""
+        if index is Ellipsis:
+            return dequantize(self)
         axes = index if isinstance(index, tuple) else (index,)
         leading = self._any_plane.shape[:-2]
         if len(axes) > len(leading) or any(axis is Ellipsis for axis in axes):
@@ -165,6 +184,11 @@ class Transposed:
     @property
     def dtype(self) -> np.dtype:
         return self.T.dtype
+
+    def __getitem__(self, index: EllipsisType) -> Array:
+        if index is not Ellipsis:
+            raise ArgumentError(f"The transpose of {self.T} takes no index but `...`.")
+        return dequantize(self.T).T
 
     def __rmatmul__(self, x: ArrayLike) -> Array:
         return linear(x, self.T)

@@ -87,7 +87,7 @@ _ITEM_TYPES = {
 _UNREAD = re.compile(r"general\.(?!architecture$|name$|alignment$).*")
 _MODELS = ("gpt2", "llama", "gemma4", *ENCODER_MODELS, "rwkv", "plamo2", "hybriddna", "whitespace")
 _OTHER_SPLITTERS = (
-    *("afmoe", "chameleon", "cohere2moe", "exaone-moe", "gemma4", "glm5", "jais-2", "kimi-k2"),
+    *("afmoe", "chameleon", "cohere2moe", "exaone-moe", "gemma4", "glm5", "jais-2"),
     *("sarvam-moe", "tiny_aya", "youtu", "granite-embed-multi-97m", "granite-embed-multi-311m"),
 )
 # Without these, llama.cpp takes id 11 of a byte-level vocabulary, which is a punctuation mark.

@@ -203,7 +203,7 @@ def _stage(steps: list[Step], key: str) -> Step | None:
     return steps[0] if steps else None
 
 
-def pipeline_keys(spec: dict[str, Any], notes: Notes) -> dict[str, Any]:
+def pipeline_keys(spec: dict[str, Any], notes: Notes, misread: Notes) -> dict[str, Any]:
     """llama.cpp's keys for a `tokenizer.json`, and one of q7x2's own for what they cannot say."""
     model = spec["model"]
     normalizing, splitting = steps(spec["normalizer"]), steps(spec["pre_tokenizer"])
@@ -211,7 +211,7 @@ def pipeline_keys(spec: dict[str, Any], notes: Notes) -> dict[str, Any]:
     if model["type"] == "WordPiece":
         keys |= _wordpiece_keys(model, normalizing, notes)
     else:
-        keys |= _unigram_keys(model, normalizing, splitting, notes)
+        keys |= _unigram_keys(model, normalizing, splitting, misread)
 
     standard = _standard_stages(keys)
     found = {
@@ -221,7 +221,7 @@ def pipeline_keys(spec: dict[str, Any], notes: Notes) -> dict[str, Any]:
     }
     if own := {stage: found[stage] for stage in found if found[stage] != standard[stage]}:
         keys[STAGES_KEY] = json.dumps(own, ensure_ascii=False)
-        notes.append(
+        misread.append(
             "llama.cpp has no key for some of the tokenizer's steps, so its ids can differ: "
             f"{keys[STAGES_KEY]:.300}. q7x2 reads them from {STAGES_KEY}."
         )
@@ -253,12 +253,12 @@ def unigram_scores(model: dict[str, Any], types: list[int]) -> np.ndarray:
     return scores
 
 
-def normalized_keys(added: dict[int, AddedToken], notes: Notes) -> dict[str, Any]:
+def normalized_keys(added: dict[int, AddedToken], misread: Notes) -> dict[str, Any]:
     """The key for the added tokens that are matched after normalizing, unless it is the default."""
     normalized = sorted(i for i, token in added.items() if token.normalized)
     user_defined = sorted(i for i, token in added.items() if not token.special)
     if words := [added[i].content for i in normalized if not added[i].special]:
-        notes.append(
+        misread.append(
             f"llama.cpp looks for added tokens such as {words[0]!r:.60} before it normalizes "
             "text, so it can miss them in another case or spelling."
         )
@@ -283,7 +283,7 @@ def _wordpiece_keys(model: dict[str, Any], normalizing: list[Step], notes: Notes
 
 
 def _unigram_keys(
-    model: dict[str, Any], normalizing: list[Step], splitting: list[Step], notes: Notes
+    model: dict[str, Any], normalizing: list[Step], splitting: list[Step], misread: Notes
 ) -> dict[str, Any]:
     marks = [step for step in splitting if step["type"] == "Metaspace"]
     if not marks or marks[0]["replacement"] != SPACE or model["unk_id"] is None:
@@ -300,7 +300,7 @@ def _unigram_keys(
         GGML + "remove_extra_whitespaces": joins_spaces,
     }
     if not joins_spaces:
-        notes.append("llama.cpp marks the spaces at the start of a text unlike tokenizer.json.")
+        misread.append("llama.cpp marks the spaces at the start of a text unlike tokenizer.json.")
     tables = (s["precompiled_charsmap"] for s in normalizing if s["type"] == "Precompiled")
     if table := next(tables, None):
         keys[CHARSMAP_KEY] = np.frombuffer(b64decode(table), np.uint8)

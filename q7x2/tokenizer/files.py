@@ -49,6 +49,7 @@ _ROBERTA_ROLES = _TEKKEN_ROLES | {"cls_token": "<s>", "sep_token": "</s>", "mask
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")
 _MAX_GAP = 1 << 16  # of unused ids between SentencePiece's pieces and an added token
 _MAX_SPECIAL = 1 << 16  # in tekken.json; published files have 1000
+_KIMI_SPECIAL = 256
 # The special tokens of the earlier tekken.json files, which do not list them.
 _EARLY_SPECIAL = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -98,6 +99,7 @@ def _tokenizer_json(path: Path, settings: Settings) -> Backend:
         model.pop("dropout", None)
     pipeline = Tokenizer.from_str(json.dumps(spec))
     _apply_prefix_setting(pipeline, path, settings)
+    _split_as_tekken(pipeline, settings)
 
     # An encoder's class overrules the file.
     kind, defaults = settings.tokenizer_class(), _ROBERTA_ROLES
@@ -133,6 +135,45 @@ def _apply_prefix_setting(pipeline: Tokenizer, path: Path, settings: Settings) -
         )
 
 
+def _split_as_tekken(pipeline: Tokenizer, settings: Settings) -> None:
+    """Mistral Small 3.1's tokenizer.json has another pattern than the model was trained with."""
+    if not any(step["type"] == "ByteLevel" for step in steps_of(pipeline.pre_tokenizer)):
+        return
+    if (path := settings.folder / "tekken.json").is_file():
+        with blaming(path):
+            pattern = read_json(path)["config"]["pattern"]
+    elif settings.flag("fix_mistral_regex"):
+        (pattern,) = SPLITTERS["tekken"].patterns
+    else:
+        return
+    pipeline.pre_tokenizer = byte_level_pipeline(models.BPE(), pattern).pre_tokenizer
+
+
+def _ranked_pipeline(
+    ranks: Mapping[str, int], special: Mapping[int, AddedToken], pattern: str
+) -> Tokenizer:
+    """tiktoken's BPE, for byte strings in base64. The lower a string's id, the sooner it merges."""
+    letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
+    ids = {b64decode(token).decode("latin-1").translate(letters): i for token, i in ranks.items()}
+    merges = sorted(possible_merges(ids), key=lambda pair: (ids["".join(pair)], ids[pair[0]]))
+    ids |= {token.content: i for i, token in special.items()}
+    pipeline = byte_level_pipeline(models.BPE(ids, merges, ignore_merges=True), pattern)
+    pipeline.add_tokens(list(special.values()))
+    return pipeline
+
+
+def _kimi(path: Path, settings: Settings) -> Backend:
+    """A tiktoken file, with a byte string and its rank on each line. Special tokens follow them."""
+    _check_class(path, settings, ("TikTokenTokenizer",))
+    lines = map(str.split, read_text(path).splitlines())
+    ranks, listed = {token: int(i) for token, i in filter(None, lines)}, settings.listed_tokens()
+    special = {
+        i: listed.get(i) or AddedToken(f"<|reserved_token_{i}|>", special=True)
+        for i in range(len(ranks), len(ranks) + _KIMI_SPECIAL)
+    }
+    return Backend(_ranked_pipeline(ranks, special, *SPLITTERS["kimi-k2"].patterns), path, {})
+
+
 def _tekken(path: Path, settings: Settings) -> Backend:
     """Mistral's file: byte strings by rank, after a block of special tokens."""
     content = read_json(path)
@@ -142,19 +183,14 @@ def _tekken(path: Path, settings: Settings) -> Backend:
     count = config.get("default_num_special_tokens", len(names))
     if not 0 <= count <= _MAX_SPECIAL:
         raise SourceError(f"{path} has {count} special tokens, and the limit is {_MAX_SPECIAL}.")
-    special = [names.get(i, f"<SPECIAL_{i}>") for i in range(count)]
+    special = {i: AddedToken(names.get(i, f"<SPECIAL_{i}>"), special=True) for i in range(count)}
 
     # The file may hold more tokens than the model was trained with.
     ranked = sorted(content["vocab"], key=lambda entry: entry["rank"])
     ranked = ranked[: config.get("default_vocab_size", count + len(ranked)) - count]
-    letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
-    tokens = [b64decode(e["token_bytes"]).decode("latin-1").translate(letters) for e in ranked]
-    ids = {token: count + rank for rank, token in enumerate(tokens)}
-    merges = sorted(possible_merges(ids), key=lambda pair: (ids["".join(pair)], ids[pair[0]]))
-    ids |= {name: i for i, name in enumerate(special)}
-    pipeline = byte_level_pipeline(models.BPE(ids, merges, ignore_merges=True), config["pattern"])
-    pipeline.add_special_tokens(special)
-    roles = {role: name for role, name in _TEKKEN_ROLES.items() if name in ids}
+    ranks = {entry["token_bytes"]: i for i, entry in enumerate(ranked, count)}
+    pipeline = _ranked_pipeline(ranks, special, config["pattern"])
+    roles = {r: name for r, name in _TEKKEN_ROLES.items() if pipeline.token_to_id(name) is not None}
     return Backend(pipeline, path, roles, adds_bos=True)
 
 
@@ -351,6 +387,7 @@ _READERS: dict[str, Callable[[Path, Settings], Backend]] = {
     "tokenizer.json": _tokenizer_json,
     "tekken.json": _tekken,
     "tokenizer.model": _sentencepiece,
+    "tiktoken.model": _kimi,
     "vocab.json": _vocab_and_merges,
     "sentencepiece.bpe.model": _xlm_roberta,
     "vocab.txt": _bert,

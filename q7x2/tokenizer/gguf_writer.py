@@ -30,11 +30,19 @@ MAX_VOCAB_SIZE = 1 << 24
 _CONTROL_SHAPE = re.compile(r"<[|｜].*[|｜]>")
 # llama.cpp's server hides control tokens, and its parser of Gemma 4's replies has to see these.
 _GEMMA4_VISIBLE = re.compile(r'<\|?(channel|tool_call|tool_response|")\|?>')
+# The published tokenizers of these names all have `ignore_merges`, which llama.cpp leaves off.
+_FROM_TIKTOKEN = ("gpt-4o", "kimi-k2")
 
 
-def to_gguf(folder: Path, vocab_size: int, notes: Notes) -> dict[str, Any]:
-    """The tokenizer's metadata for a model with `vocab_size` embedding rows."""
-    writer = _Writer(FolderCodec(Settings(folder, notes)), vocab_size, notes)
+def to_gguf(
+    folder: Path, vocab_size: int, notes: Notes, misread: Notes | None = None
+) -> dict[str, Any]:
+    """The tokenizer's metadata for a model with `vocab_size` embedding rows.
+
+    What llama.cpp would get wrong goes into `misread`, or without that, into `notes` too.
+    """
+    codec = FolderCodec(Settings(folder, notes))
+    writer = _Writer(codec, vocab_size, notes, notes if misread is None else misread)
     if writer.model["type"] in encoders.MODELS:
         writer.add_encoder()
     else:
@@ -47,8 +55,9 @@ def to_gguf(folder: Path, vocab_size: int, notes: Notes) -> dict[str, Any]:
 class _Writer:
     """Gathers the `metadata` of a tokenizer for an embedding of `rows` rows."""
 
-    def __init__(self, codec: FolderCodec, rows: int, notes: Notes) -> None:
+    def __init__(self, codec: FolderCodec, rows: int, notes: Notes, misread: Notes) -> None:
         self.codec, self.framing, self.rows, self.notes = codec, codec.framing, rows, notes
+        self.misread = misread
         self.spec = json.loads(codec.backend.to_str())  # with the library's defaults filled in
         self.model = {"merges": []} | self.spec["model"]
         self.added = {i: token for i, token in sorted(codec.added.items()) if i < rows}
@@ -59,7 +68,7 @@ class _Writer:
         self.metadata |= {GGML + key: value for key, value in values.items()}
 
     def add_encoder(self) -> None:
-        self.metadata |= encoders.pipeline_keys(self.spec, self.notes)
+        self.metadata |= encoders.pipeline_keys(self.spec, self.notes, self.misread)
         is_unigram = self.model["type"] == "Unigram"
         if is_unigram:
             self.model["unk_token"] = self.model["vocab"][self.model["unk_id"]][0]
@@ -74,7 +83,7 @@ class _Writer:
             self.add(scores=encoders.unigram_scores(self.model, types))
         else:
             self.add(seperator_token_id=self.framing.suffix[0])
-        self.metadata |= encoders.normalized_keys(self.added, self.notes)
+        self.metadata |= encoders.normalized_keys(self.added, self.misread)
         # The usual steps drop all white space, so it does not matter which tokens swallow it.
         joins_spaces = self.metadata.get(GGML + "remove_extra_whitespaces", True)
         self._add_matching(keeps_spaces=encoders.STAGES_KEY in self.metadata or not joins_spaces)
@@ -119,7 +128,7 @@ class _Writer:
             self.add(seperator_token_id=separators[0], add_sep_token=separators != suffix)
             self.metadata[keys.SECOND_TYPE_KEY] = self.framing.second_type
         elif separators:
-            self.notes.append(
+            self.misread.append(
                 f"GGUF cannot keep the separators {separators} between the texts of a pair."
             )
 
@@ -142,7 +151,7 @@ class _Writer:
             merges = [(left, right) for left, right in self.model["merges"]]
             bpe = models.BPE(self.model["vocab"], merges)
             if odd := sum(len(bpe.tokenize(token)) > 1 for token in set(map("".join, merges))):
-                self.notes.append(
+                (self.notes if name in _FROM_TIKTOKEN else self.misread).append(
                     f"GGUF cannot keep tokenizer.json's ignore_merges, so {odd} words may differ."
                 )
         self.add(model="gpt2", pre=name)
@@ -278,14 +287,14 @@ class _Writer:
         self.add(**dict(zip(("eot_token_id", "eom_token_id"), others, strict=False)))
         if missed := [i for i in others[2:] if i not in found]:
             self.metadata[EXTRA_STOPS_KEY] = np.array(missed, np.int32)
-            self.notes.append(
+            self.misread.append(
                 f"llama.cpp will not stop at the tokens {missed}; see {EXTRA_STOPS_KEY}."
             )
 
     def _add_matching(self, keeps_spaces: bool) -> None:
         """Say which added tokens swallow the white space beside them, in keys of q7x2's own."""
         if whole := [token.content for token in self.codec.added.values() if token.single_word]:
-            self.notes.append(
+            self.misread.append(
                 f"GGUF cannot say that the token {whole[0]!r:.60} matches only as a whole word."
             )
         found = {

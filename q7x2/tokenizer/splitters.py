@@ -35,14 +35,18 @@ def _uncased(word: str, number: str, symbols: str = _SYMBOLS) -> str:
     return rf"{_SUFFIX}|{_LEAD}{word}|{number}|{symbols}[\r\n]*|{_BLANKS}"
 
 
-def _cased(suffix: str, number: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|{number}|{_SYMBOLS}[\r\n/]*|{_BLANKS}"
+def _cased(
+    suffix: str, number: str, upper: str = _UPPER, lower: str = _LOWER, ends: str = "/"
+) -> str:
+    words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
+    return rf"{words}|{number}|{_SYMBOLS}[\r\n{ends}]*|{_BLANKS}"
 
 
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
 _LLAMA3 = _uncased(r"\p{L}+", _DIGITS)
 _QWEN2 = _uncased(r"\p{L}+", _DIGIT)
+_UPPER_BUT_HAN, _LOWER_BUT_HAN = (rf"{each[:-1]}&&[^\p{{Han}}]]" for each in (_UPPER, _LOWER))
+_KIMI = r"[\p{Han}]+|" + _cased(f"{_SUFFIX}?", _DIGITS, _UPPER_BUT_HAN, _LOWER_BUT_HAN, ends="")
 _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 _ASCII_MARK = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~]"""
 _DEEPSEEK3 = (
@@ -95,6 +99,7 @@ _NAMES = {
     Splitter((_uncased(r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+"),)): "qwen35",
     Splitter((_cased(f"{_SUFFIX}?", _DIGITS),)): "gpt-4o llama4 kanana2 minimax-m2 talkie",
     Splitter((_cased("", _DIGIT),), ignore_merges=True, add_bos=True): "tekken pixtral",
+    Splitter((_KIMI,)): "kimi-k2",
     Splitter((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")): "default",
     Splitter((r"[\p{P}\$\+<=>\^~\|`]+", _GPT2, "[0-9][0-9][0-9]")): "falcon",
     Splitter((*_DEEPSEEK, r"\p{N}+")): "deepseek-llm",

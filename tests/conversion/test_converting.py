@@ -13,6 +13,7 @@ from tests.support.conversion import (
     open_in_llama_cpp,
     tensors_of,
 )
+from tests.support.encoders import write_encoder
 from tests.support.ggml import llama_cpp_logits
 from tests.support.tiny import reference_logits, write_tiny_model
 from tests.support.tokenizer import CHAT_TEMPLATE, write_tiny_tokenizer
@@ -151,3 +152,21 @@ def test_general_keys(folder, out):
     (folder / "README.md").write_text("---\nlicense: [\n---\n")
     with pytest.warns(UserWarning, match="licence and tags are left out"):
         q7x2.convert(folder, out, "BF16", dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [("gte", {}, "no gte architecture"), ("bert", {"hidden_act": "silu"}, "activation 'silu'")],
+)
+def test_an_encoder_that_llama_cpp_lacks_is_refused(model_type, settings, cause, tmp_path, out):
+    folder = write_encoder(tmp_path / "encoder", model_type, **settings)
+    with pytest.raises(q7x2.UnsupportedError, match=f"{cause}.*--q7x2-only"):
+        q7x2.convert(folder, out, "F32")
+
+
+def test_stop_tokens_that_llama_cpp_would_miss_are_refused(folder, out):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 70, 80, 90]}')
+    with pytest.raises(q7x2.UnsupportedError, match=r"will not stop at .*90.*--q7x2-only"):
+        q7x2.convert(folder, out, "F32")
+    q7x2.convert(folder, out, "F32", q7x2_only=True)
+    assert {70, 80, 90} <= set(q7x2.load(out).stop_tokens)

@@ -49,10 +49,10 @@ def means(folder, texts, **options):
     return np.array([states.mean(0) for states in reference_states(folder, texts, **options)])
 
 
-def converted(folder, path, *expected_warnings):
+def converted(folder, path, *expected_warnings, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        q7x2.convert(folder, path, "F32")
+        q7x2.convert(folder, path, "F32", **options)
     for text, warning in zip(expected_warnings, caught, strict=True):
         assert text in str(warning.message)
     return path
@@ -91,16 +91,16 @@ def test_a_reranker_keeps_its_pooler_and_token_types(reranker, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "settings", "warning"),
+    ("model_type", "settings"),
     [
-        ("xlm-roberta", {"type_vocab_size": 1}, []),
-        ("gte", {"type_vocab_size": 0, "num_labels": 3}, ["for q7x2 alone"]),
+        ("xlm-roberta", {"type_vocab_size": 1}),
+        ("gte", {"type_vocab_size": 0, "num_labels": 3}),
     ],
 )
-def test_other_rerankers(model_type, settings, warning, tmp_path):
+def test_other_rerankers(model_type, settings, tmp_path):
     folder = write_reranker(tmp_path / "model", model_type, **settings)
     expected = reference_scores(folder, QUERY, DOCUMENTS)
-    path = converted(folder, tmp_path / "a.gguf", *warning)
+    path = converted(folder, tmp_path / "a.gguf", q7x2_only=model_type == "gte")
     for source in (folder, path):
         assert_close(q7x2.rerank(*opened(source), QUERY, DOCUMENTS), expected)
     write_folder(path, tmp_path / "again", "float32")

@@ -16,6 +16,10 @@ def floats(**weights):
     return compressed("float-quantized", num_bits=8, type="float", **weights)
 
 
+def int8(**weights):
+    return compressed("int-quantized", num_bits=8, type="int", **weights)
+
+
 # A scheme, its format, and a shape if it is not the usual one.
 MODULES = {
     "gpt-oss": (packed.BLOCKS, "MXFP4", (3, 32, 256)),
@@ -33,6 +37,9 @@ MODULES = {
     "ct-int4": (integers(4, 128), "INT4_G128_BF16"),
     "ct-int4-zeros": (integers(4, 32, symmetric=False), "UINT4_G32_BF16", (20, 256)),
     "ct-int8-rows": (integers(8), "INT8_G128_BF16"),
+    "ct-w8a8": (int8(strategy="channel"), "INT8_G128_BF16"),
+    "ct-w8a8-tensor": (int8(strategy="tensor"), "INT8_G128_BF16"),
+    "ct-w8a8-zeros": (int8(strategy="group", group_size=32, symmetric=False), "UINT8_G32_BF16"),
     "ct-fp8-tensor": (floats(strategy="tensor"), "FP8"),
     "ct-fp8-rows": (floats(strategy="channel"), "FP8"),
     "ct-fp8-blocks": (floats(strategy="block", block_structure=[16, 64]), "FP8_G64_BF16"),

@@ -136,3 +136,24 @@ def test_a_gradient_through_experts_copies_none_of_them():
     arguments = normal(256, 1024), np.zeros((256, 2), np.int32)
     packed_bytes = 128 * 1024 * 1024 * 18 // 32
     assert scratch_bytes(gradient, "Q4_0", (128, 1024, 1024), *arguments) < packed_bytes / 4
+
+
+def test_key_paths_tell_apart_formats_whose_leaves_are_alike():
+    """Orbax restores a checkpoint by these paths."""
+    blocks = tame_blocks("Q4_0", 16, 64)
+    first, second = (
+        dict(jax.tree.leaves_with_path(q7x2.QuantizedArray.from_bytes(blocks, format)))
+        for format in ("Q4_0", "IQ4_NL")
+    )
+    assert [leaf.shape for leaf in first.values()] == [leaf.shape for leaf in second.values()]
+    assert first.keys().isdisjoint(second)
+
+
+def test_a_kernel_is_read_as_flax_reads_it():
+    @jax.jit
+    def nnx_linear(x, kernel):
+        return jax.lax.dot_general(x, jnp.asarray(kernel[...]), (((1,), (0,)), ((), ())))
+
+    (w, values), x, y = weight("Q4_0", 16, 64), normal(2, 64), normal(2, 16)
+    assert relative_error(nnx_linear(x, w.T), x @ values.T) < 1e-5
+    assert relative_error(nnx_linear(y, w), y @ values) < 1e-5

@@ -14,7 +14,7 @@ from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 
 _FORMATS = (
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
-    *("float-quantized", "naive-quantized", "mixed-precision"),
+    *("float-quantized", "int-quantized", "naive-quantized", "mixed-precision"),
 )
 _INDICES = ("I32", "I64")
 
@@ -26,6 +26,8 @@ def read(module: Module, config: Settings) -> Tensor:
         raise module.unsupported("rotations (`transform_config`)")
     groups = config.section("config_groups")
     schemes = [groups.section(name).section("weights") for name in groups.values]
+    if module.leaf == "weight" and module.codes.format == "I8":
+        return _integers(module, _integer_scheme(module, _of_type(schemes, "int")))
     if module.leaf == "weight":
         return floats.fp8(module, "weight_scale", _fp8_block(module, schemes))
     if module.need("weight_packed", ["I32", "U8"]).format == "I32":
@@ -64,7 +66,7 @@ def _integer_scheme(module: Module, schemes: list[Settings]) -> Settings:
     groups = module.need("weight_scale", FLOAT_FORMATS).shape[-1:] or (1,)
 
     def columns(scheme: Settings) -> int:
-        return max(1, 32 * words // scheme.count("num_bits"))
+        return words if module.leaf == "weight" else max(1, 32 * words // scheme.count("num_bits"))
 
     def fits(scheme: Settings) -> bool:
         return groups == (group_count(columns(scheme), group_size(scheme, columns(scheme))),)
@@ -77,14 +79,19 @@ def _integer_scheme(module: Module, schemes: list[Settings]) -> Settings:
 
 
 def _integers(module: Module, scheme: Settings) -> Tensor:
-    """A weight of packed integers, with zero points if its scheme is asymmetric."""
-    bits = scheme.count("num_bits")
+    """A weight of integers, with zero points if its scheme is asymmetric.
+
+    They are packed into words with an offset, or as in W8A8, each is a signed byte.
+    """
+    is_bytes = module.leaf == "weight"
+    bits = 8 if is_bytes else scheme.count("num_bits")
     *stack, rows, columns = shape = module.unpacked_shape(bits)
     group = group_size(scheme, columns)
     per_group = (*stack, rows, group_count(columns, group))
     whole = [(), (1,)] if group == columns else []  # the shapes of one scale for the whole matrix
     scales = module.need("weight_scale", FLOAT_FORMATS, per_group, *whole)
-    module.need("weight_shape", _INDICES, (len(shape),))
+    if not is_bytes:
+        module.need("weight_shape", _INDICES, (len(shape),))
     zeros = index = None
     if module.has("weight_zero_point") or not scheme.flag("symmetric", True):
         is_packed = module.need("weight_zero_point", ["I32", "I8"]).format == "I32"
@@ -94,15 +101,19 @@ def _integers(module: Module, scheme: Settings) -> Tensor:
     if module.has("weight_g_idx"):
         index = module.need("weight_g_idx", _INDICES, (columns,))
 
+    def with_offset(signed: np.ndarray) -> np.ndarray:
+        return signed.view(np.uint8) + np.uint8(1 << bits - 1)
+
     def read_fields() -> list[np.ndarray]:
-        if (stated := _stored_shape(module)) != shape:
+        if not is_bytes and (stated := _stored_shape(module)) != shape:
             raise module.damaged(f"unpacks to {shape}, but its weight_shape is {stated}")
         fields = [scales.read()]
         if zeros is not None and is_packed:
             fields.append(from_stream(zeros.read().mT, bits)[..., :rows].mT)
-        elif zeros is not None:  # these are signed, while the codes are stored with an offset
-            fields.append(zeros.read().view(np.uint8) + np.uint8(1 << bits - 1))
-        return [module.codes.read(), *(np.broadcast_to(field, per_group) for field in fields)]
+        elif zeros is not None:
+            fields.append(with_offset(zeros.read()))
+        codes = with_offset(module.codes.read()) if is_bytes else module.codes.read()
+        return [codes, *(np.broadcast_to(field, per_group) for field in fields)]
 
     kind, has_order = "INT" if zeros is None else "UINT", index is not None
     return grouped(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from q7x2.errors import UnsupportedError
+from q7x2.io.known_keys import MODEL_CONFIG
 from q7x2.io.settings import Settings
 from q7x2.models.families.bert import BERT
 from q7x2.models.families.deepseek import DEEPSEEK2
@@ -72,6 +73,7 @@ def family_of_config(values: Mapping[str, Any], origin: str) -> tuple[Family, Se
                 config = config.changed({"rope_parameters": defaults.get("rope_parameters")})
             if "num_experts" in config and "num_local_experts" in defaults:  # an alias
                 config = config.over({"num_local_experts": config.count("num_experts")})
+            MODEL_CONFIG.check(config)
             _check_runnable(config, family)
             return family.fitted(config.over(defaults))
     raise _unsupported(origin, model_type, [name for f in FAMILIES for name in f.model_types])

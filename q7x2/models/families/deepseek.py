@@ -1,6 +1,6 @@
 """DeepSeek-V3: latent attention, and after a few dense layers, experts with a sigmoid router.
 
-GGUF files of DeepSeek-V2 and of other models have the same architecture, `deepseek2`.
+GGUF files of DeepSeek-V2, Kimi K2, GLM-4.7-Flash and others have the same architecture, `deepseek2`.
 """
 
 import math
@@ -20,6 +20,8 @@ from q7x2.models.mapping.family import Config, Family, Has, Key, Rule, Selection
 from q7x2.models.spec import Dense, LatentAttention, LayerSpec, ModelSpec, Routed, Sharpening
 
 _ADJACENT = "q7x2.rope.interleaved"  # llama.cpp always pairs neighbours in this architecture
+# llama.cpp takes a model of these depths for DeepSeek-V2-Lite. The key marks one that is not.
+_LITE_DEPTHS, _NOT_LITE = (26, 27), "q7x2.attention.has_q_lora"
 _DENSE_LAYERS = "leading_dense_block_count"
 _LOG_SHARE = 0.1  # `rope.LOG_MULTIPLIER` holds `mscale_all_dim` times this, in this architecture
 _DEFAULTS = common.DEFAULTS | {
@@ -43,6 +45,24 @@ _DEFAULTS = common.DEFAULTS | {
     "topk_group": 4,
     "routed_scaling_factor": 2.5,
     "norm_topk_prob": True,
+}
+_GLM_LITE = _DEFAULTS | {
+    "vocab_size": 154880,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 47,
+    "num_attention_heads": 20,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.8,
 }
 
 # The feed-forwards, which GLM-4 MoE shares.
@@ -72,13 +92,25 @@ def expert_keys(config: Settings) -> dict[str, Any]:
             "GGUF architecture cannot hold."
         )
     return {
-        _DENSE_LAYERS: config.count("first_k_dense_replace", 0, least=0),
+        _DENSE_LAYERS: _dense_layers(config),
         "expert_shared_count": config.count("n_shared_experts", 0, least=0),
         "expert_group_count": config.count("n_group", 1),
         "expert_group_used_count": config.count("topk_group", 1),
         "expert_gating_func": int(Gating.SIGMOID),
         "expert_weights_norm": config.flag("norm_topk_prob", False),
     }
+
+
+def _dense_layers(config: Settings) -> int:
+    if config.text("model_type") != "glm4_moe_lite":
+        return config.count("first_k_dense_replace", 0, least=0)
+    kinds = config.items("mlp_layer_types", ["dense"])
+    if "sparse" in kinds[: (count := kinds.count("dense"))]:
+        raise UnsupportedError(
+            f"{config.origin} puts dense layers among routed ones (mlp_layer_types), which this "
+            "GGUF architecture cannot hold."
+        )
+    return count
 
 
 def feed_forward(gguf: Settings, has: Has) -> dict[str, Any]:
@@ -151,6 +183,8 @@ def _derived_keys(config: Settings) -> dict[str, Any]:
     keys = common.derived_keys(config.changed({"head_dim": rotated})) | expert_keys(config)
     keys |= _head_keys(rank, rotated, key_dim, config.count("v_head_dim"))
     keys["attention.q_lora_rank"] = config.count("q_lora_rank", 0, least=0)
+    if keys["attention.q_lora_rank"] and common.layer_count(config) in _LITE_DEPTHS:
+        keys[_NOT_LITE] = True
     keys[_ADJACENT] = None if config.flag("rope_interleave", True) else False
 
     given = rope.parameters(config)
@@ -261,7 +295,7 @@ def _layer(gguf: Settings, has: Has) -> LayerSpec:
 
 DEEPSEEK2 = Family(
     "deepseek2",
-    model_types={"deepseek_v3": _DEFAULTS},
+    model_types={"deepseek_v3": _DEFAULTS, "kimi_k2": _DEFAULTS, "glm4_moe_lite": _GLM_LITE},
     keys=(*common.KEYS, *EXPERT_KEYS, Key("attention.kv_lora_rank", "kv_lora_rank")),
     derived_keys=_derived_keys,
     generated=lambda config: {},
@@ -280,7 +314,10 @@ DEEPSEEK2 = Family(
         layer_rule("attn_v_b.weight", "self_attn.unembed_out.weight"),
     ),
     biases=("exp_probs_b",),
-    unwritable={_ADJACENT: "has rope_interleave turned off, and llama.cpp always interleaves"},
+    misread={
+        _ADJACENT: "has rope_interleave turned off, and llama.cpp always interleaves",
+        _NOT_LITE: "has a q_lora_rank, which llama.cpp refuses in a model of 26 or 27 layers",
+    },
     older_gguf_rules=_split_rules(in_layer("{i}", "attn_kv_b.weight")),
     newer_gguf_keys=_newer_keys,
     spec=lambda gguf, has: common.model(gguf, has, _layer),

@@ -12,7 +12,7 @@ from q7x2.models.mapping.family import Config, Family, Has
 from q7x2.models.spec import Attention, Dense, LayerSpec, ModelSpec, Rope
 
 PERIOD = 6  # every sixth layer is global, and the others have a sliding window
-_SCALE = "q7x2.attention.scale"
+_SCALE, _ORIGINAL_CONTEXT = "q7x2.attention.scale", "rope.scaling.original_context_length"
 _LOCAL_ROPE_BASE = 1e4
 _LAYERS_OF_27B = 62
 
@@ -92,15 +92,23 @@ def _usual_scalar(layers: int, width: int, heads: int, head_dim: int) -> int:
 def _derived_keys(config: Settings) -> dict[str, Any]:
     count, scalar = common.layer_count(config), config.number("query_pre_attn_scalar", 256)
     sizes = config.count("hidden_size"), config.count("num_attention_heads")
-    is_usual = scalar == _usual_scalar(count, *sizes, common.head_dim(config))
-    scale = {_SCALE: None if is_usual else scalar**-0.5}
-    return shared_keys(config) | windows.periodic_keys(config, count, PERIOD) | scale
+    usual = _usual_scalar(count, *sizes, common.head_dim(config))
+    keys = shared_keys(config) | windows.periodic_keys(config, count, PERIOD)
+    if scalar == usual and keys.get(rope.MAGNITUDE) is None:
+        return keys
+    if _ORIGINAL_CONTEXT in keys:
+        return keys | {_SCALE: scalar**-0.5}
+    # llama.cpp multiplies every layer's queries and keys by this, and so the scores by its square.
+    return keys | {rope.MAGNITUDE: (usual / scalar) ** 0.25}
 
 
 def _layer(gguf: Settings, has: Has) -> LayerSpec:
+    gain = 1.0
+    if _ORIGINAL_CONTEXT not in gguf:  # or else the magnitude belongs to RoPE's scaling
+        gain, gguf = gguf.number(rope.MAGNITUDE, 1.0) ** 2, gguf.changed({rope.MAGNITUDE: None})
     mixer = attention(gguf, has, windows.periodic(gguf, PERIOD))
     sizes = gguf.count("block_count"), gguf.count("embedding_length"), mixer.heads, mixer.head_dim
-    mixer = replace(mixer, scale=gguf.number(_SCALE, _usual_scalar(*sizes) ** -0.5))
+    mixer = replace(mixer, scale=gguf.number(_SCALE, gain * _usual_scalar(*sizes) ** -0.5))
     dense = Dense(gguf.count("feed_forward_length"), "gelu")
     return common.layer(gguf, has, mixer, dense=dense, post_norms=True)
 
@@ -118,6 +126,7 @@ GEMMA3 = Family(
     generated=common.generated,
     promised=common.promised,
     rules=common.MATRICES + transforms.plus_one(NORMS),
+    misread={_SCALE: "scales attention or RoPE by layer in a way that llama.cpp has no key for"},
     spec=lambda gguf, has: model(gguf, has, _layer),
     config=_config,
 )

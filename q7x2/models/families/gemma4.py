@@ -215,7 +215,10 @@ GEMMA4 = Family(
         *common.feed_forward("experts.{e}", "_exps"),
     ),
     per_layer_keys=("head_dim", "num_key_value_heads", "intermediate_size"),
-    unwritable={_KV_SOURCE: "shares keys and values from other layers than llama.cpp assumes"},
+    misread={
+        _KV_SOURCE: "shares keys and values from other layers than llama.cpp assumes",
+        rope.MAGNITUDE: "has an attention_factor, which llama.cpp applies to local layers too",
+    },
     biases=(),
     spec=_spec,
     config=_config,

@@ -154,7 +154,7 @@ GRANITE_HYBRID = replace(
     derived_keys=_keys,
     generated=_generated,
     promised=_promised,
-    unwritable={
+    misread={
         _EXPAND: "has a mamba_expand other than 2, at which llama.cpp aborts",
         _NO_ATTENTION: "has no attention layer, at which llama.cpp aborts",
         _NO_ROPE: "has experts but neither Mamba nor RoPE, and llama.cpp would apply RoPE to it",

@@ -75,6 +75,7 @@ LLAMA = Family(
         layer_rule("ffn_gate_inp.*", "mlp.gate.*"),
         *common.stacked_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
     ),
+    noted=windows.IGNORED,
     biases=common.ATTENTION + common.FEED_FORWARD,
     spec=lambda gguf, has: common.model(gguf, has, _layer),
     config=_config,

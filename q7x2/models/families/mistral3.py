@@ -79,6 +79,7 @@ MISTRAL3 = Family(
     derived_keys=_derived_keys,
     generated=common.generated,
     rules=(*PAIRED_RULES, *common.RULES),
+    misread=windows.IGNORED,
     biases=common.ATTENTION + common.FEED_FORWARD,
     spec=lambda gguf, has: common.model(gguf, has, _layer),
     config=_config,

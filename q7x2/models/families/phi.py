@@ -44,6 +44,7 @@ PHI3 = Family(
         layer_rule("ffn_up.*", "mlp.gate_up_proj.*"),
         *(rule for rule in common.RULES if ".ffn_up." not in rule.gguf),
     ),
+    noted=windows.IGNORED,
     biases=("attn_qkv",),
     spec=lambda gguf, has: common.model(gguf, has, _layer),
     config=lambda spec, config: (

@@ -13,6 +13,7 @@ from q7x2.models.spec import LayerSpec, ModelSpec
 
 # Whether the chosen experts' weights are scaled to sum to one. llama.cpp always does so.
 RENORMALIZE = "q7x2.expert_weights_norm"
+NOT_RENORMALIZED = {RENORMALIZE: "has norm_topk_prob turned off, and llama.cpp always normalizes"}
 
 EXPERT_KEYS = (
     Key("expert_used_count", "num_experts_per_tok"),
@@ -97,6 +98,7 @@ QWEN2 = Family(
     generated=common.generated,
     promised=lambda config: [common.QKV_BIASES],
     rules=common.RULES,
+    misread=windows.IGNORED | NOT_RENORMALIZED,
     spec=lambda gguf, has: common.model(gguf, has, partial(_layer, qk_norm=False)),
     config=partial(_config, common.named("qwen2", "Qwen2")),
 )

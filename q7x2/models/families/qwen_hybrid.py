@@ -165,6 +165,7 @@ QWEN3_NEXT = Family(
         layer_rule("ssm_out.*", "linear_attn.out_proj.*"),
     ),
     draft_rules=(*common.DRAFT_MATRICES, *transforms.plus_one(common.DRAFT_NORMS)),
+    misread=qwen.NOT_RENORMALIZED,
     biases=("attn_q", "attn_k", "attn_v", "ssm_dt"),
     older_gguf_rules=(
         Rule(in_layer("{i}", "attn_qkv.*"), _OLDER_INPUT, rows=transforms.grouped_qkv),

@@ -1,6 +1,5 @@
 """Rotary position embeddings."""
 
-import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ def rotation(
 
     For a `Rope` with `axes`, the positions may also be `[B, T, axes]`.
     """
-    frequencies = jnp.asarray(_frequencies(rope), jnp.float32)[None]
+    frequencies = jnp.asarray(rope._frequencies(), jnp.float32)[None]
     if rope.divisors is not None:
         divisors = tensors[rope.divisors].reshape(1, -1)
         if rope.long_divisors is not None:
@@ -42,22 +41,3 @@ def rotate(x: Array, rope: Rope, tables: Rotation) -> Array:
     partners = jnp.flip(turning.reshape(*x.shape[:-1], *pairs), axis).reshape(turning.shape)
     turned = (turning * cos + partners * sin).astype(x.dtype)
     return jnp.concatenate([turned, x[..., rope.dims :]], -1)
-
-
-def _frequencies(rope: Rope) -> np.ndarray:
-    """The radians that each pair of values turns for each position."""
-    pairs = np.arange(rope.dims // 2)
-    dims = rope.dims // len(set(rope.axes)) if rope.restarts else rope.dims
-    plain = rope.base ** (-2 * (pairs % (dims // 2)) / dims)
-    if (yarn := rope.yarn) is None:
-        return plain / rope.factor
-
-    def pair_that_turns(times: float) -> float:
-        return rope.dims / 2 * math.log(yarn.original_context / (math.tau * times), rope.base)
-
-    low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
-    if yarn.round_range:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, rope.dims - 1)
-    slowness = np.clip((pairs - low) / ((high - low) or 1e-3), 0, 1)
-    return plain * (1 - slowness + slowness / rope.factor)

@@ -228,7 +228,7 @@ def model(
     return ModelSpec(
         gguf.prefix.removesuffix("."),
         gguf.count("vocab_size"),
-        gguf.count("context_length"),
+        rope.context_length(gguf),
         tuple(layer_spec(gguf.at(number), has) for number in range(_checked_depth(gguf, count))),
         tied=is_decoder and not has("output.weight"),
         **features,

@@ -13,7 +13,7 @@ from q7x2.models.mapping.family import Config, Has, Key, Rule
 from q7x2.models.spec import Activation, Attention, Dense, Encoder, LayerSpec, ModelSpec
 
 TOKEN_TYPES = "tokenizer.ggml.token_type_count"
-_ACTIVATION = "q7x2.activation"  # llama.cpp's encoders always use a GELU
+ACTIVATION = "q7x2.activation"  # llama.cpp's encoders always use a GELU
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "exact_gelu",
     "gelu_pytorch_tanh": "gelu",
@@ -76,7 +76,7 @@ def derived_keys(config: Settings, **required: str | bool) -> dict[str, Any]:
         "attention.causal": False,
         "context_length": config.count("max_position_embeddings") - first_position(config),
         TOKEN_TYPES: config.count("type_vocab_size", least=0),
-        _ACTIVATION: None if activation == "gelu" else activation,
+        ACTIVATION: None if activation == "gelu" else activation,
     }
     if is_sequence_classifier(config):
         keys |= {pooling.TYPE: pooling.RANK, pooling.LABELS: _labels(config)}
@@ -99,7 +99,7 @@ def promised(config: Settings, *projections: str) -> list[str]:
 
 def layer(gguf: Settings, mixer: Attention, dense: Dense) -> LayerSpec:
     """A layer around `mixer` and `dense`, with a LayerNorm after each."""
-    name = gguf.text(_ACTIVATION, "gelu")
+    name = gguf.text(ACTIVATION, "gelu")
     if name not in _ACTIVATIONS:
         raise gguf.error(f"has the unknown activation {name!r:.60}")
     return LayerSpec(

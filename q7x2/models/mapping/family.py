@@ -97,8 +97,10 @@ class Family(Generic[Spec]):
         promised: Gives patterns of tensors that are optional in a GGUF, but that this config.json
             requires, such as biases.
         per_layer_keys: The keys that `derived_keys` also reads from `per_layer_config`.
-        unwritable: Keys of q7x2's own that llama.cpp ignores, making its output useless, each with
-            a phrase that says what the model does.
+        misread: Keys with which llama.cpp computes something else, each with a phrase that says what
+            the model does. Such a model converts only with `q7x2_only`.
+        noted: The same, where llama.cpp does so with every file of a published model. Those convert
+            with a note.
         biases: The biases that llama.cpp reads in this architecture, such as `attn_q`. It refuses
             a file that has any other.
         older_gguf_rules: Rules for tensors that older GGUFs lay out differently. Their sources are
@@ -125,7 +127,8 @@ class Family(Generic[Spec]):
     generated: Callable[[Settings], dict[str, np.ndarray]] = field(default=lambda config: {})
     promised: Callable[[Settings], Sequence[str]] = field(default=lambda config: ())
     per_layer_keys: tuple[str, ...] = ()
-    unwritable: Mapping[str, str] = field(default_factory=dict)
+    misread: Mapping[str, str] = field(default_factory=dict)
+    noted: Mapping[str, str] = field(default_factory=dict)
     biases: tuple[str, ...] = ("attn_q", "attn_k", "attn_v")
     older_gguf_rules: tuple[Rule, ...] = ()
     newer_gguf_keys: Callable[[ModelSpec], Config] = field(default=lambda spec: {})

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from q7x2.errors import UnsupportedError
-from q7x2.io.settings import Settings
+from q7x2.io.settings import MAX_COUNT, Settings
 from q7x2.models.mapping.family import Has
 from q7x2.models.spec import Rope, Yarn
 
 ORIGINAL = "original_max_position_embeddings"
 LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"  # its meaning depends on the architecture
+MAGNITUDE, ROUND_RANGE = "rope.scaling.attn_factor", "q7x2.rope.yarn_round_range"
+BETA_FAST, BETA_SLOW = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
 _FLAT_KEYS = ("rope_theta", "partial_rotary_factor")
 _UNSCALED = ("default", "dynamic")  # dynamic scaling acts only past the context, where q7x2 stops
 _STOPPED = 1e30  # the divisor of a pair that is not rotated: it makes the frequency all but zero
@@ -47,10 +49,11 @@ def kind_of(rope: Settings) -> str:
 
 
 def keys(config: Settings, dims: int) -> dict[str, Any]:
-    """The GGUF keys for rotating `dims` values of each head."""
+    """The GGUF keys for rotating `dims` values of each head, and for the context that allows."""
     rope, context = parameters(config), config.count("max_position_embeddings")
     original, kind = rope.count(ORIGINAL, context), kind_of(rope)
     found: dict[str, Any] = {
+        "context_length": context,
         "rope.freq_base": rope.number("rope_theta", _DEFAULT_BASE),
         "rope.dimension_count": dims,
     }
@@ -62,10 +65,20 @@ def keys(config: Settings, dims: int) -> dict[str, Any]:
         stretch = max(rope.number("factor", context / original), 1)
         usual = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
         found["rope.scaling.original_context_length"] = original
-        found["rope.scaling.attn_factor"] = rope.number("attention_factor", usual)
+        found[MAGNITUDE] = rope.number("attention_factor", usual)
     elif kind not in (*_UNSCALED, "llama3", "proportional"):
         raise UnsupportedError(f"{rope.origin} asks for {kind!r} RoPE scaling, which q7x2 lacks.")
-    return found
+    return found | {"context_length": context_length(Settings(found, config.origin))}
+
+
+def context_length(gguf: Settings) -> int:
+    """The stated context, or YaRN's if that was left near the original one, as Qwen advises."""
+    stated = gguf.count("context_length")
+    if gguf.text("rope.scaling.type", "") != "yarn":
+        return stated
+    original = gguf.count("rope.scaling.original_context_length", stated)
+    stretched = min(original * gguf.number("rope.scaling.factor", 1, positive=False), MAX_COUNT - 1)
+    return max(stated, int(stretched)) if original <= stated < 2 * original else stated
 
 
 def _yarn_keys(rope: Settings, factor: float, original: int) -> dict[str, Any]:
@@ -75,9 +88,9 @@ def _yarn_keys(rope: Settings, factor: float, original: int) -> dict[str, Any]:
         "rope.scaling.factor": factor,
         "rope.scaling.original_context_length": original,
         **magnitude_key(rope, factor, yarn_magnitude(factor)),
-        "q7x2.rope.yarn_beta_fast": None if fast == Yarn.beta_fast else fast,
-        "q7x2.rope.yarn_beta_slow": None if slow == Yarn.beta_slow else slow,
-        "q7x2.rope.yarn_round_range": None if rope.flag("truncate", True) else False,
+        BETA_FAST: None if fast == Yarn.beta_fast else fast,
+        BETA_SLOW: None if slow == Yarn.beta_slow else slow,
+        ROUND_RANGE: None if rope.flag("truncate", True) else False,
     }
 
 
@@ -102,7 +115,7 @@ def magnitude(rope: Settings, factor: float) -> float:
 def magnitude_key(rope: Settings, factor: float, implied: float) -> dict[str, Any]:
     """The GGUF key that gives `magnitude`, where the other keys alone would give `implied`."""
     ratio = magnitude(rope, factor) / implied
-    return {"rope.scaling.attn_factor": None if math.isclose(ratio, 1, rel_tol=1e-6) else ratio}
+    return {MAGNITUDE: None if math.isclose(ratio, 1, rel_tol=1e-6) else ratio}
 
 
 def tensors(config: Settings, dims: int) -> dict[str, np.ndarray]:
@@ -147,20 +160,18 @@ def spec(gguf: Settings, has: Has, head_dim: int, *, adjacent: bool = False) -> 
         gguf.number("rope.freq_base", _DEFAULT_BASE),
         adjacent,
         factor or 1.0,
-        gguf.number("rope.scaling.attn_factor", 1.0),
+        gguf.number(MAGNITUDE, 1.0),
     )
     original = gguf.count("rope.scaling.original_context_length", gguf.count("context_length"))
     if kind == "yarn":
         if rope.base <= 1:
             raise gguf.error(f"has a RoPE base of {rope.base}, and YaRN needs more than 1")
-        # llama.cpp's converter writes these two, though llama.cpp seldom reads them.
-        fast = gguf.number("rope.scaling.yarn_beta_fast", Yarn.beta_fast)
-        slow = gguf.number("rope.scaling.yarn_beta_slow", Yarn.beta_slow)
+        fast, slow = gguf.number(BETA_FAST, Yarn.beta_fast), gguf.number(BETA_SLOW, Yarn.beta_slow)
         yarn = Yarn(
             original,
-            gguf.number("q7x2.rope.yarn_beta_fast", fast),
+            gguf.number("q7x2.rope.yarn_beta_fast", fast),  # as earlier releases wrote them
             gguf.number("q7x2.rope.yarn_beta_slow", slow),
-            gguf.flag("q7x2.rope.yarn_round_range", True),
+            gguf.flag(ROUND_RANGE, True),
         )
         rope = replace(rope, yarn=yarn, magnitude=rope.magnitude * yarn_magnitude(rope.factor))
     if has("rope_freqs.weight"):

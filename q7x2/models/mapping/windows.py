@@ -9,12 +9,13 @@ from typing import Any
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import REQUIRED, Settings
-from q7x2.models.mapping import common
+from q7x2.models.mapping import common, rope
 from q7x2.models.spec import ModelSpec
 
 SLIDING, _GLOBAL = "sliding_attention", "full_attention"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 OWN_WINDOW = f"q7x2.{WINDOW}"  # one size for all layers, or a list; 0 means no window
+IGNORED = {OWN_WINDOW: "has a sliding window that llama.cpp ignores, so longer texts will differ"}
 _KEY_HEADS = "attention.head_count_kv"
 # `common.KEYS` for the families that get their key heads from `recurrent_keys`.
 HYBRID_KEYS = tuple(key for key in common.KEYS if key.gguf != _KEY_HEADS)
@@ -54,7 +55,7 @@ def one_or_each(values: list[int]) -> int | list[int]:
 def own_keys(config: Settings, is_local: Sequence[bool] = (True,)) -> dict[str, Any]:
     """q7x2's own key for the window, for architectures that llama.cpp runs without one."""
     window = config.count("sliding_window", 0, least=0) if any(is_local) else 0
-    if not 0 < window < config.count("max_position_embeddings"):
+    if not 0 < window < rope.keys(config, 0)["context_length"]:
         return {}
     return {OWN_WINDOW: one_or_each([window if local else 0 for local in is_local])}
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers.base import MixerInputs
-from q7x2.models.mixers.recurrent import RecurrentMixer, convolve, exact_einsum, scan_chunks
+from q7x2.models.mixers.recurrent import RecurrentMixer, convolve, decays, exact_einsum, scan_chunks
 from q7x2.models.pages import Store
 from q7x2.models.spec import DeltaRule
 
@@ -72,17 +72,15 @@ def _one_chunk(state: Array, *chunk: Array) -> tuple[Array, Array]:
     A token's correction is linear in the earlier ones, so one triangular solve gives them all.
     """
     q, k, v, beta, log_decay = chunk
-    elapsed = jnp.cumsum(log_decay, axis=2)
-    is_past = jnp.tri(q.shape[2], dtype=bool)[None, None]
-    decay = jnp.exp(jnp.where(is_past, elapsed - elapsed.mT, -jnp.inf))
-    errors = beta * (v - exact_einsum("bhtk,bhkv->bhtv", k * jnp.exp(elapsed), state))
+    decay = decays(log_decay)
+    remains = jnp.exp(jnp.cumsum(log_decay, axis=2))  # of the state before the chunk
+    errors = beta * (v - exact_einsum("bhtk,bhkv->bhtv", k * remains, state))
     coupling = beta * decay * exact_einsum("bhtk,bhsk->bhts", k, k)
     corrections = lax.linalg.triangular_solve(
         coupling, errors, left_side=True, lower=True, unit_diagonal=True
     )
-    output = exact_einsum("bhtk,bhkv->bhtv", q * jnp.exp(elapsed), state)
+    output = exact_einsum("bhtk,bhkv->bhtv", q * remains, state)
     scores = decay * exact_einsum("bhtk,bhsk->bhts", q, k)
     output += exact_einsum("bhts,bhsv->bhtv", scores, corrections)
-    whole = elapsed[:, :, -1:]
-    learned = exact_einsum("bhtk,bhtv->bhkv", k * jnp.exp(whole - elapsed), corrections)
-    return state * jnp.exp(whole) + learned, output
+    learned = exact_einsum("bhtk,bhtv->bhkv", k * decay[:, :, -1:].mT, corrections)
+    return state * remains[:, :, -1:] + learned, output

@@ -12,7 +12,7 @@ from jax import Array
 
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers.base import MixerInputs
-from q7x2.models.mixers.recurrent import RecurrentMixer, convolve, exact_einsum, scan_chunks
+from q7x2.models.mixers.recurrent import RecurrentMixer, convolve, decays, exact_einsum, scan_chunks
 from q7x2.models.pages import Store
 from q7x2.models.spec import Mamba2
 
@@ -62,12 +62,7 @@ def _one_token(state: Array, *inputs: Array) -> tuple[Array, Array]:
 
 def _one_chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array) -> tuple[Array, Array]:
     """The same as `_one_token` for each token in turn. Within a chunk, it is like attention."""
-    # `decay[t, s]` is what remains at token `t` of what token `s` wrote. Each of its logarithms is
-    # summed on its own: a difference of running sums would lose its digits after one fast decay.
-    size = v.shape[2]
-    is_past, is_earlier = jnp.tri(size), jnp.tri(size, k=-1)[None, None]
-    between = exact_einsum("tr,bhrs->bhts", is_past, log_decay * is_earlier)
-    decay = jnp.exp(between) * is_past[None, None]
+    decay = decays(log_decay)
     remains = jnp.exp(jnp.cumsum(log_decay, axis=2))  # of the state before the chunk
 
     scores = _for_each_head(exact_einsum("bgtn,bgsn->bgts", q, k), state)

@@ -110,6 +110,18 @@ def scan_chunks(
     return state, outputs.reshape(batch, -1, *outputs.shape[3:])[:, :length]
 
 
+def decays(log_decay: Array) -> Array:
+    """`[B, heads, t, s]`: what remains at token `t` of what token `s` wrote, within a chunk.
+
+    Each logarithm is summed on its own: a difference of running sums would lose its digits after
+    one fast decay.
+    """
+    size = log_decay.shape[2]
+    is_past, is_earlier = jnp.tri(size), jnp.tri(size, k=-1)[None, None]
+    between = exact_einsum("tr,bhrs->bhts", is_past, log_decay * is_earlier)
+    return jnp.exp(between) * is_past[None, None]
+
+
 def exact_einsum(subscripts: str, a: Array, b: Array) -> Array:
     """A product in full float32 on every platform, since errors in a state add up over tokens."""
     return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)

@@ -10,6 +10,7 @@ from q7x2.errors import Notes, UnsupportedError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
+from q7x2.io.known_keys import MODEL_CONFIG
 from q7x2.io.settings import Settings
 from q7x2.io.sources import is_mmproj
 from q7x2.io.spellings import Standard
@@ -90,6 +91,7 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Bindings[TowerSpec], tuple[Rul
     model_type = whole.text("model_type")
     family = _family(origin, model_type, {k: x for x in TOWER_FAMILIES for k in x.model_types})
     vision = whole.section("vision_config").over(family.model_types[model_type])
+    MODEL_CONFIG.check(vision)
     _, text = family_of_config(whole.values, whole.origin)
     processor = _processor(Path(origin), notes)
     config = table.TowerConfig(**vars(vision), whole=whole, text_model=text, processor=processor)

@@ -40,6 +40,7 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
         raise UnsupportedError(
             f"{vision.origin} has heads that share keys or that do not add up to its width."
         )
+    base = vision.section("rope_parameters").number("rope_theta", _USUAL_BASE)
     return table.shared_keys(
         vision, processor, "num_hidden_layers", "num_attention_heads", "hidden_activation"
     ) | {
@@ -47,7 +48,7 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
         "attention.layer_norm_epsilon": vision.number("rms_norm_eps"),
         "projector.scale_factor": vision.count("pooling_kernel_size"),
         _TOKENS: processor.count("max_soft_tokens", _USUAL_TOKENS),
-        _BASE: vision.section("rope_parameters").number("rope_theta", _USUAL_BASE),
+        _BASE: None if base == _USUAL_BASE else base,
         _IS_GROUP: text.text("use_bidirectional_attention", "") == "vision",
         _PADDING: text.count("pad_token_id", 0, least=0),
         table.TABLE_SIDE: vision.count("position_embedding_size"),
@@ -121,6 +122,7 @@ GEMMA4 = Family(
     model_types={"gemma4": _DEFAULTS},
     derived_keys=_keys,
     spec=_spec,
+    misread={_BASE: "has a tower with another rope_theta than llama.cpp assumes"},
     rules=(
         *table.kernel_rules(
             _TOWER + "patch_embedder.input_proj", "width row column channel", is_flat=True

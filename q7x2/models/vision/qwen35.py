@@ -34,13 +34,14 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
     side = math.isqrt(vision.count("num_position_embeddings"))
     least = size.count("shortest_edge", _LEAST_PIXELS)  # despite their names, these count pixels
     most = size.count("longest_edge", _MOST_PIXELS)
+    base = vision.section("rope_parameters").number("rope_theta", _USUAL_BASE)
     return table.shared_keys(vision, processor, "depth", "num_heads", "hidden_act") | {
         "image_size": side * vision.count("patch_size"),
         "attention.layer_norm_epsilon": 1e-6,
         "spatial_merge_size": vision.count("spatial_merge_size"),
         "image_min_pixels": processor.count("min_pixels", least),
         "image_max_pixels": processor.count("max_pixels", most),
-        _BASE: vision.section("rope_parameters").number("rope_theta", _USUAL_BASE),
+        _BASE: None if base == _USUAL_BASE else base,
     }
 
 
@@ -99,6 +100,7 @@ QWEN35 = Family(
     model_types={"qwen3_5": _DEFAULTS, "qwen3_5_moe": _DEFAULTS},
     derived_keys=_keys,
     spec=_spec,
+    misread={_BASE: "has a tower with another rope_theta than llama.cpp assumes"},
     rules=(
         *table.kernel_rules("model.visual.patch_embed.proj", "width channel frame row column"),
         *table.module_rules("", "model.visual.", _MODULES),

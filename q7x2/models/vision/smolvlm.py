@@ -37,7 +37,7 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
         "attention.layer_norm_epsilon": vision.number("layer_norm_eps"),
         "projector.scale_factor": vision.whole.count("scale_factor", 2),
         "preproc_image_size": processor.section("size").count("longest_edge", _USUAL_TILES * tile),
-        _IS_SPLIT: processor.flag("do_image_splitting", True),
+        _IS_SPLIT: None if processor.flag("do_image_splitting", True) else False,
     }
 
 
@@ -83,6 +83,7 @@ SMOLVLM = Family(
     model_types={"idefics3": _DEFAULTS, "smolvlm": _DEFAULTS},
     derived_keys=_keys,
     spec=_spec,
+    misread={_IS_SPLIT: "has do_image_splitting turned off, and llama.cpp always cuts tiles"},
     rules=(
         *table.kernel_rules(_TOWER + "embeddings.patch_embedding", "width channel row column"),
         Rule("v.position_embd.*", _TOWER + "embeddings.position_embedding.*"),

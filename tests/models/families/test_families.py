@@ -13,10 +13,18 @@ import numpy as np
 import pytest
 
 import q7x2
+from q7x2.cli import main
 from q7x2.models.mapping.bindings import bind
 from tests.support.cases import CASES, GLOBAL, LINEAR, LOCAL, WINDOW
+from tests.support.conversion import keys_of
+from tests.support.families import (
+    assert_same_model,
+    in_older_spelling,
+    nested,
+    rewritten,
+    write_case,
+)
 from tests.support.families import folder_of as folder_of
-from tests.support.families import in_older_spelling, nested, rewritten, write_case
 from tests.support.ggml import llama_cpp_logits
 from tests.support.marks import slow_but_for
 from tests.support.numeric import random_tokens, relative_error
@@ -165,7 +173,7 @@ _UNUSUAL = {
             "rope_parameters": _YARN
             | {"beta_fast": 8.0, "beta_slow": 2.0, "attention_factor": 1.3},
         },
-        ["attention.sliding_window", "expert_weights_norm", "yarn_beta_fast", "yarn_beta_slow"],
+        ["sliding window", "norm_topk_prob", "yarn_beta_fast", "yarn_beta_slow"],
     ),
     "gemma3": (
         {
@@ -173,20 +181,130 @@ _UNUSUAL = {
             "layer_types": [GLOBAL, LOCAL],
             "query_pre_attn_scalar": 20,
         },
-        ["attention.sliding_window", "attention.scale"],
+        ["attention.sliding_window"],
     ),
 }
 
 
 @pytest.mark.parametrize("name", _UNUSUAL)
-def test_settings_that_gguf_lacks_are_kept_and_named(name, tmp_path):
-    changes, keys = _UNUSUAL[name]
+def test_what_llama_cpp_would_misread_converts_only_for_q7x2(name, tmp_path):
+    changes, causes = _UNUSUAL[name]
+    folder, path = write_case(tmp_path / "folder", name, **changes), tmp_path / "model.gguf"
+    refusal = ".*".join([*causes, "--q7x2-only"])
+    with pytest.raises(q7x2.UnsupportedError, match=refusal):
+        q7x2.convert(folder, path, "F32")
+    with pytest.raises(q7x2.UnsupportedError, match=refusal):
+        q7x2.save(load(folder), path)
+    assert not path.exists()
+    assert main(["convert", str(folder), "-o", str(path), "--quant", "F32", "--q7x2-only"]) == 0
+    assert relative_error(forward(load(path), TOKENS), reference_logits(folder, TOKENS)) < 1e-4
+    # A GGUF has its keys already, so a copy is no worse.
+    assert_same_model(q7x2.convert(path, tmp_path / "copy.gguf", "COPY").files[0], folder)
+
+
+def test_yarn_betas_under_the_keys_of_earlier_releases(tmp_path):
+    folder = write_case(tmp_path / "folder", "qwen2", rope_parameters=_YARN | {"beta_fast": 4.0})
+    old = {"q7x2.rope.yarn_beta_fast": 4.0}
+    usual = write_case(tmp_path / "usual", "qwen2", rope_parameters=_YARN)
+    q7x2.convert(usual, tmp_path / "old.gguf", "F32", override_kv=old)
+    assert_same_model(tmp_path / "old.gguf", folder)
+
+
+_RANGE = _YARN | {"beta_fast": 4.0, "beta_slow": 2.0, "rope_theta": 1e4}
+_LONG = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
+_LONG |= {"original_max_position_embeddings": 32}
+
+
+@pytest.mark.filterwarnings("error::UserWarning:q7x2")
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("ministral3", {"rope_parameters": _RANGE | {"llama_4_scaling_beta": 0.0}}),
+        (
+            "ministral3",
+            {"rope_parameters": _RANGE | {"llama_4_scaling_beta": 0.1, "truncate": False}},
+        ),
+        ("llama3", {"rope_parameters": _RANGE | {"truncate": False}}),
+        ("granite", {"rope_parameters": _RANGE}),
+        ("granite_shared", {"rope_parameters": _RANGE}),
+        ("llama3", {"rope_parameters": _LONG}),
+        ("granite", {"rope_parameters": _LONG}),
+        ("gemma3", {"num_hidden_layers": 6, "query_pre_attn_scalar": 12}),
+    ],
+)
+def test_llama_cpp_gets_a_setting_by_its_key_or_in_a_tensor(name, changes, tmp_path):
+    folder, path = write_case(tmp_path / "folder", name, **changes), tmp_path / "model.gguf"
+    q7x2.convert(folder, path, "F32")
+    from_file = {"yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}  # as llama.cpp's programs do
+    found = llama_cpp_logits(path, TOKENS, **from_file)
+    assert relative_error(found, reference_logits(folder, TOKENS)) < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama3", {"rope_parameters": _RANGE | {"truncate": False}}),
+        ("gemma3", {"num_hidden_layers": 6, "query_pre_attn_scalar": 12}),
+    ],
+)
+def test_q7x2_reads_such_a_setting_back(name, changes, tmp_path):
     folder = write_case(tmp_path / "folder", name, **changes)
-    with pytest.warns(UserWarning, match="q7x2[.]") as caught:
-        q7x2.convert(folder, tmp_path / "model.gguf", quant="F32")
-    assert all(any(key in str(warning.message) for warning in caught) for key in keys)
-    found = forward(load(tmp_path / "model.gguf"), TOKENS)
+    found = forward(load(converted(folder, tmp_path)), TOKENS)
     assert relative_error(found, reference_logits(folder, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("qwen2", {"rope_parameters": _LONG}, "rope_factors_long"),
+        ("qwen3", CASES["llama3"][1] | {"attention_bias": False}, "rope_freqs"),
+        ("ministral3", {"sliding_window": WINDOW}, "sliding window"),
+        ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank"),
+    ],
+)
+def test_other_settings_that_llama_cpp_lacks_are_refused(name, changes, cause, tmp_path):
+    with pytest.raises(q7x2.UnsupportedError, match=f"{cause}.*--q7x2-only"):
+        converted(write_case(tmp_path / "folder", name, **changes), tmp_path)
+
+
+def test_yarn_lengthens_a_context_that_was_left_as_it_was(folder_of, tmp_path):
+    """As Qwen advises. The case has YaRN from 256 tokens to 1024."""
+    left = {"max_position_embeddings": 256}
+    folder = rewritten(folder_of("qwen2"), tmp_path / "folder", lambda config: config | left)
+    assert_same_model(folder, folder_of("qwen2"))
+    path = converted(folder, tmp_path)
+    assert keys_of(path)["qwen2.context_length"][1] == 1024
+    # llama.cpp's converter leaves it too.
+    q7x2.convert(path, tmp_path / "left.gguf", override_kv={"qwen2.context_length": 256})
+    assert_same_model(tmp_path / "left.gguf", folder)
+
+
+@pytest.mark.slow
+def test_glm_47_flash_runs_as_deepseek(tmp_path):
+    settings = {"model_type": "glm4_moe_lite", "mlp_layer_types": ["dense", "sparse"]}
+    settings |= {"first_k_dense_replace": 0}  # which its class does not read
+    folder = write_case(tmp_path / "folder", "deepseek_v3", **settings)
+    expected = reference_logits(folder, TOKENS)
+    assert relative_error(forward(load(folder), TOKENS), expected) < 1e-4
+    assert relative_error(llama_cpp_logits(converted(folder, tmp_path), TOKENS), expected) < 1e-2
+    rewritten(folder, folder, lambda config: config | {"mlp_layer_types": ["sparse", "dense"]})
+    with pytest.raises(q7x2.UnsupportedError, match="mlp_layer_types"):
+        load(folder)
+
+
+def test_kimi_k2_is_deepseek_with_a_yarn_range_that_gets_a_note(folder_of, tmp_path):
+    def as_kimi(config):
+        config["rope_parameters"] |= {"beta_fast": 1.0, "beta_slow": 1.0}
+        config["rope_parameters"]["original_max_position_embeddings"] = 256
+        return config
+
+    twin = rewritten(folder_of("deepseek_v3"), tmp_path / "twin", as_kimi)
+    folder = rewritten(twin, tmp_path / "kimi", lambda config: config | {"model_type": "kimi_k2"})
+    with pytest.warns(UserWarning, match="YaRN range that llama.cpp ignores"):
+        q7x2.convert(folder, tmp_path / "model.gguf", "F32")
+    assert_same_model(tmp_path / "model.gguf", twin)
 
 
 def test_shared_keys_that_llama_cpp_would_misplace_run_but_do_not_convert(tmp_path):

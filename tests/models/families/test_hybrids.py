@@ -52,8 +52,10 @@ def test_what_llama_cpp_refuses_runs_from_its_folder(name, changes, refusal, tmp
     folder = write_case(tmp_path / "model", name, **changes)
     expected = reference_logits(folder, TOKENS)
     assert relative_error(q7x2.forward(q7x2.load(folder), TOKENS), expected) < 1e-4
-    with pytest.raises(q7x2.UnsupportedError, match=f"{refusal}.*Run it from its folder"):
+    with pytest.raises(q7x2.UnsupportedError, match=f"{refusal}.*--q7x2-only"):
         q7x2.convert(folder, tmp_path / "model.gguf", "F32")
+    q7x2.convert(folder, tmp_path / "model.gguf", "F32", q7x2_only=True)
+    assert_same_model(tmp_path / "model.gguf", folder)
     back = to_folder(folder, tmp_path / "back")
     assert relative_error(reference_logits(back, TOKENS), expected) < 1e-5
 

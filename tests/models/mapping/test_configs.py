@@ -1,17 +1,22 @@
 """Checkpoints as people publish them bind to the models that test_families.py checks."""
 
+import dataclasses
 import json
+import sys
 
 import gguf
 import numpy as np
 import pytest
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
+from transformers.modeling_rope_utils import RopeParameters
 
 import q7x2
+from q7x2.io.known_keys import MODEL_CONFIG
 from q7x2.io.settings import Settings
 from q7x2.models.families import FAMILIES, family_of_config
 from q7x2.models.families.gemma3 import GEMMA3
+from q7x2.models.vision.bindings import TOWER_FAMILIES, bind_tower
 from tests.support.cases import CASES, GLOBAL, LOCAL, SIZES
 from tests.support.containers import reference_gguf
 from tests.support.families import assert_same_model, bound, in_older_spelling, nested, rewritten
@@ -53,13 +58,75 @@ def test_the_older_spelling_with_nulls_a_bom_and_crlf(name, folder_of, tmp_path)
     assert_same_model(tmp_path, folder_of(name))
 
 
-# `new` is GTE's name in its makers' own code, which transformers lacks.
-@pytest.mark.parametrize("model_type", [t for f in FAMILIES for t in f.model_types if t != "new"])
+# GTE's `new` and `kimi_k2` are names in their makers' own code, which transformers lacks.
+MODEL_TYPES = [t for f in FAMILIES for t in f.model_types if t not in ("new", "kimi_k2")]
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_omitted_keys_have_transformers_defaults(model_type):
     whole = transformers.AutoConfig.for_model(model_type).to_dict()
     found, expected = metadata_of({"model_type": model_type}), metadata_of(whole)
     heads = {key: value for key, value in expected.items() if key.endswith("head_count_kv")}
     assert heads | found == expected
+
+
+@pytest.fixture
+def read_keys(monkeypatch):
+    """Every key that is looked up in any `Settings` from now on."""
+    keys, full_name = set(), Settings.full_name
+
+    def recorded(self, key):
+        if sys._getframe(1).f_code.co_name in ("_get", "__contains__"):
+            keys.add(key)
+        return full_name(self, key)
+
+    monkeypatch.setattr(Settings, "full_name", recorded)
+    return keys
+
+
+def unplaced(config, read_keys):
+    keys = config.to_dict().keys() | {field.name for field in dataclasses.fields(config)}
+    return {key for key in keys - read_keys if key not in MODEL_CONFIG}
+
+
+# Some keys count only under one of these.
+_SWITCHES = {"use_sliding_window": True, "enable_moe_block": True, "top_k_experts": 1}
+_SWITCHES |= {"num_experts": 16, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize("model_type", [*MODEL_TYPES, "mistral3", "gemma4_unified"])
+def test_every_key_of_a_config_class_is_read_harmless_or_refused(model_type, read_keys):
+    config = transformers.AutoConfig.for_model(model_type)
+    values = config.to_dict()
+    switches = {key: value for key, value in _SWITCHES.items() if key in values and not values[key]}
+    for changes in ({}, switches):
+        family, settings = family_of_config(json.loads(json.dumps(values | changes)), "")
+        family.metadata(settings), family.generated(settings), family.promised(settings)
+    assert unplaced(config, read_keys) == set()
+
+
+@pytest.mark.parametrize("model_type", [t for f in TOWER_FAMILIES for t in f.model_types])
+def test_every_key_of_a_towers_class_is_read_harmless_or_refused(model_type, read_keys, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, vision_config={})
+    config.save_pretrained(tmp_path)
+    save_file({"lm_head.weight": np.zeros(1)}, tmp_path / "model.safetensors")
+    bind_tower(q7x2.open_checkpoint(tmp_path))
+    assert unplaced(config, read_keys) | unplaced(config.vision_config, read_keys) == set()
+
+    channels = "in_channels" if model_type.startswith("qwen") else "num_channels"
+    setattr(config.vision_config, channels, 1)
+    config.save_pretrained(tmp_path)
+    with pytest.raises(q7x2.UnsupportedError, match=f"sets {channels} to 1"):
+        q7x2.load_tower(tmp_path)
+
+
+def test_every_key_of_rope_is_read(read_keys):
+    factors = {"low_freq_factor": 1, "high_freq_factor": 4, "short_factor": [1], "long_factor": [1]}
+    for kind, given in [("yarn", {}), ("llama3", factors), ("longrope", factors)]:
+        rope = {"rope_type": kind, "factor": 2} | given
+        family, settings = family_of_config({"model_type": "phi3", "rope_parameters": rope}, "")
+        family.metadata(settings), family.generated(settings)
+    assert RopeParameters.__annotations__.keys() <= read_keys
 
 
 def test_gemma3_27b_as_published():
@@ -229,6 +296,7 @@ def test_a_misshapen_or_unexpected_tensor_is_named(tensor, stored_as, message, f
         ("qwen3", {"is_causal": False}, q7x2.UnsupportedError, "encoder"),
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, q7x2.UnsupportedError, "eps"),
         ("granite", {"mlp_bias": True}, q7x2.SourceError, "gate_proj.bias' is missing"),
+        ("qwen3", {"add_cross_attention": True}, q7x2.UnsupportedError, "add_cross_attention"),
         ("gpt_oss", {"swiglu_limit": 5.0}, q7x2.UnsupportedError, "swiglu_limit"),
     ],
 )

@@ -173,3 +173,16 @@ def test_a_folder_without_a_processor_says_what_it_assumes(folder, tmp_path):
     (copy / "processor_config.json").write_text(json.dumps(nested))
     with warnings.catch_warnings(action="error"):
         assert "longer edge of 48" in q7x2.describe(copy).tower.layout["Image"]
+
+
+def test_a_tower_that_llama_cpp_would_misread_converts_only_for_q7x2(vision_folder, tmp_path):
+    def with_base(config):
+        config["vision_config"]["rope_parameters"] = {"rope_theta": 500.0}
+        return config
+
+    folder = rewritten(vision_folder("qwen35"), tmp_path / "folder", with_base)
+    path, mmproj = tmp_path / "model.gguf", tmp_path / "mmproj.gguf"
+    with pytest.raises(q7x2.UnsupportedError, match=r"rope_theta.*--q7x2-only"):
+        q7x2.convert(folder, path, "F32", mmproj=mmproj)
+    q7x2.convert(folder, path, "F32", mmproj=mmproj, q7x2_only=True)
+    assert q7x2.load_tower(mmproj).spec.layer.mixer.rope.base == 500

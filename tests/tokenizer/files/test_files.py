@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from itertools import pairwise
 
 import pytest
 import sentencepiece
@@ -20,6 +21,7 @@ from tests.support.vocabularies import (
     from_folder,
     from_gguf,
     save,
+    spec_of,
     stop_tokens_from_folder,
     texts,
     to_gguf,
@@ -216,3 +218,52 @@ def test_vocab_json_and_merges_alone(tmp_path):
     for tokenizer in tokenizers:
         for text in texts():
             assert tokenizer.encode(text) == oracle.encode(text), text
+
+
+@pytest.mark.parametrize("evidence", ["tekken.json", "fix_mistral_regex"])
+def test_tekkens_pattern_overrules_tokenizer_json(evidence, tmp_path):
+    """As in Mistral Small 3.1, whose tokenizer.json has Llama 3's pattern."""
+    right, path = save("tekken", tmp_path), tmp_path / "tokenizer.json"
+    edit(path, pre_tokenizer=json.loads(spec_of("llama-bpe"))["pre_tokenizer"])
+    expected = [right.encode(text).ids for text in TEXTS]
+    assert list(map(from_folder(tmp_path).encode, TEXTS)) != expected
+    if evidence == "tekken.json":
+        edit(tmp_path / evidence, config={"pattern": PATTERNS["tekken"]})
+    else:
+        edit(tmp_path / "tokenizer_config.json", fix_mistral_regex=True)
+    for tokenizer in all_three(tmp_path):
+        assert list(map(tokenizer.encode, TEXTS)) == expected
+
+
+def test_kimis_tiktoken_file(tmp_path):
+    regex = pytest.importorskip("regex")
+    merged = [byte_level_bytes(a + b) for a, b in json.loads(spec_of("gpt-2"))["model"]["merges"]]
+    tokens = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *merged])
+    ranks, end = {token: i for i, token in enumerate(tokens)}, len(tokens) + 1
+    lines = [b"%s %d\n" % (base64.b64encode(token), i) for token, i in ranks.items()]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    listed = {end: {"content": "[EOS]", "special": True}, end + 9: {"content": "<think>"}}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": listed}
+    edit(tmp_path / "tokenizer_config.json", eos_token="[EOS]", **settings)
+    # Kimi's pattern is gpt-4o's, with Han set apart and no slash after symbols.
+    pattern = r"\p{Han}+|" + PATTERNS["gpt-4o"].replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+    pattern = regex.compile(pattern.replace("n/]", "n]"), regex.V1)
+
+    def by_rank(word):
+        """tiktoken's definition: join the neighbours that make the lowest rank, until none do."""
+        parts = [word] if word in ranks else [bytes([byte]) for byte in word]
+        while joins := [
+            (ranks[a + b], i) for i, (a, b) in enumerate(pairwise(parts)) if a + b in ranks
+        ]:
+            _, i = min(joins)
+            parts[i : i + 2] = [parts[i] + parts[i + 1]]
+        return [ranks[part] for part in parts]
+
+    metadata = to_gguf(tmp_path, len(ranks) + 256)
+    assert metadata[G + "pre"] == "kimi-k2"
+    for tokenizer in (from_folder(tmp_path), from_gguf(metadata)):
+        for text in WITHOUT_TOKENS:
+            expected = [i for word in pattern.findall(text) for i in by_rank(word.encode())]
+            assert tokenizer.encode(f"<think>{text}[EOS]") == [end + 9, *expected, end], text
+        assert tokenizer.decode([end + 9, end], skip_special=True) == "<think>"
+    assert stop_tokens_from_folder(tmp_path) == (end,)
