@@ -468,7 +468,7 @@ PUBLISHED = {
             "topk_group": 1,
             "v_head_dim": 16,
         },
-        DEEPSEEK,  # in place of its tiktoken file, which q7x2 does not read
+        DEEPSEEK,  # in place of its tiktoken file, which transformers does not read
         ["model.layers.0.self_attn.q_proj.weight", _SCORE_BIAS],
     ),
     "GLM-4.5-Air": Published(

@@ -71,7 +71,8 @@ def test_ids_equal_llama_cpp(kind, changes, tmp_path):
 def test_each_splitter_cuts_as_llama_cpp_does(name, tmp_path):
     metadata = converted("gpt-2", tmp_path) | {G + "pre": name}
     tokenizer, oracle = from_gguf(metadata), LlamaCpp(metadata, tmp_path)
-    for text in texts():
+    # Unlike Kimi's own pattern, llama.cpp's does not cut before a capital.
+    for text in map(str.lower, texts()) if name == "kimi-k2" else texts():
         assert tokenizer.encode(text) == oracle.encode(text), text
 
 

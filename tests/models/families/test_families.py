@@ -186,7 +186,7 @@ _UNUSUAL = {
 }
 
 
-@pytest.mark.parametrize("name", _UNUSUAL)
+@pytest.mark.parametrize("name", slow_but_for(["qwen3_moe"], _UNUSUAL))
 def test_what_llama_cpp_would_misread_converts_only_for_q7x2(name, tmp_path):
     changes, causes = _UNUSUAL[name]
     folder, path = write_case(tmp_path / "folder", name, **changes), tmp_path / "model.gguf"

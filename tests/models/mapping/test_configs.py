@@ -99,19 +99,22 @@ def test_every_key_of_a_config_class_is_read_harmless_or_refused(model_type, rea
     config = transformers.AutoConfig.for_model(model_type)
     values = config.to_dict()
     switches = {key: value for key, value in _SWITCHES.items() if key in values and not values[key]}
-    for changes in ({}, switches):
+    for changes in ({}, switches | {"max_window_layers": 0, "layer_types": None}):
         family, settings = family_of_config(json.loads(json.dumps(values | changes)), "")
         family.metadata(settings), family.generated(settings), family.promised(settings)
-    assert unplaced(config, read_keys) == set()
+    of_its_tower = {"spatial_merge_size"} if model_type == "mistral3" else set()  # which is not run
+    assert unplaced(config, read_keys) == of_its_tower
 
 
 @pytest.mark.parametrize("model_type", [t for f in TOWER_FAMILIES for t in f.model_types])
 def test_every_key_of_a_towers_class_is_read_harmless_or_refused(model_type, read_keys, tmp_path):
-    config = transformers.AutoConfig.for_model(model_type, vision_config={})
+    config = transformers.AutoConfig.for_model(model_type, vision_config={"patch_size": 16})
     config.save_pretrained(tmp_path)
     save_file({"lm_head.weight": np.zeros(1)}, tmp_path / "model.safetensors")
     bind_tower(q7x2.open_checkpoint(tmp_path))
-    assert unplaced(config, read_keys) | unplaced(config.vision_config, read_keys) == set()
+    # transformers' tower stores these, and never applies them.
+    idle = {"attention_bias", "max_position_embeddings"} if model_type == "gemma4" else set()
+    assert unplaced(config, read_keys) | unplaced(config.vision_config, read_keys) == idle
 
     channels = "in_channels" if model_type.startswith("qwen") else "num_channels"
     setattr(config.vision_config, channels, 1)
@@ -123,8 +126,8 @@ def test_every_key_of_a_towers_class_is_read_harmless_or_refused(model_type, rea
 def test_every_key_of_rope_is_read(read_keys):
     factors = {"low_freq_factor": 1, "high_freq_factor": 4, "short_factor": [1], "long_factor": [1]}
     for kind, given in [("yarn", {}), ("llama3", factors), ("longrope", factors)]:
-        rope = {"rope_type": kind, "factor": 2} | given
-        family, settings = family_of_config({"model_type": "phi3", "rope_parameters": rope}, "")
+        rope = {"rope_type": kind, "factor": 2, "mscale": 1} | given
+        family, settings = family_of_config({"model_type": "qwen3_5", "rope_parameters": rope}, "")
         family.metadata(settings), family.generated(settings)
     assert RopeParameters.__annotations__.keys() <= read_keys
 

@@ -14,6 +14,7 @@ from q7x2.cli import main
 from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import plan_shards, save_gguf
 from q7x2.models.vision.bindings import bind_tower
+from q7x2.source import open_source
 from tests.support.conversion import formats_of, keys_of
 from tests.support.families import rewritten
 
@@ -185,4 +186,4 @@ def test_a_tower_that_llama_cpp_would_misread_converts_only_for_q7x2(vision_fold
     with pytest.raises(q7x2.UnsupportedError, match=r"rope_theta.*--q7x2-only"):
         q7x2.convert(folder, path, "F32", mmproj=mmproj)
     q7x2.convert(folder, path, "F32", mmproj=mmproj, q7x2_only=True)
-    assert q7x2.load_tower(mmproj).spec.layer.mixer.rope.base == 500
+    assert open_source(mmproj).tower.spec.layer.mixer.rope.base == 500
