@@ -9,6 +9,7 @@ from q7x2.errors import Notes
 from q7x2.io.tensor import Tensor
 from q7x2.models.mapping import encoder, rope
 from q7x2.models.mapping.bindings import Bindings
+from q7x2.models.mixer_specs import rope_frequencies
 from q7x2.models.spec import ModelSpec, Yarn
 
 _FREQUENCIES, _LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
@@ -85,7 +86,7 @@ def _with_yarn_folded(bindings: Bindings[ModelSpec], notes: Notes, misread: Note
     yarn, ignored = Yarn(ours.yarn.original_context), [rope.BETA_FAST, rope.BETA_SLOW]
     if architecture == "mistral3":
         yarn, ignored = replace(ours.yarn, round_range=True), []
-    divisors = replace(ours, yarn=yarn)._frequencies() / ours._frequencies()
+    divisors = rope_frequencies(replace(ours, yarn=yarn)) / rope_frequencies(ours)
     if np.allclose(divisors, 1):
         return bindings
     if architecture in _LIKE_LLAMA:

@@ -87,24 +87,6 @@ class Rope:
     restarts: bool = False
     parts: int = 1
 
-    def _frequencies(self) -> np.ndarray:
-        """The radians that each pair of values turns for each position, before any divisors."""
-        pairs = np.arange(self.dims // 2)
-        dims = self.dims // len(set(self.axes)) if self.restarts else self.dims
-        plain = self.base ** (-2 * (pairs % (dims // 2)) / dims)
-        if (yarn := self.yarn) is None:
-            return plain / self.factor
-
-        def pair_that_turns(times: float) -> float:
-            return self.dims / 2 * math.log(yarn.original_context / (math.tau * times), self.base)
-
-        low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
-        if yarn.round_range:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, self.dims - 1)
-        slowness = np.clip((pairs - low) / ((high - low) or 1e-3), 0, 1)
-        return plain * (1 - slowness + slowness / self.factor)
-
     def _describe(self, head_dim: int) -> str:
         details = phrases(
             f"base {self.base:,.7g}",
@@ -114,6 +96,25 @@ class Rope:
             len(set(self.axes)) > 1 and f"over {len(set(self.axes))} axes",
         )
         return f"RoPE ({details})"
+
+
+def rope_frequencies(rope: Rope) -> np.ndarray:
+    """The radians that each pair of values turns for each position, before any divisors."""
+    pairs = np.arange(rope.dims // 2)
+    dims = rope.dims // len(set(rope.axes)) if rope.restarts else rope.dims
+    plain = rope.base ** (-2 * (pairs % (dims // 2)) / dims)
+    if (yarn := rope.yarn) is None:
+        return plain / rope.factor
+
+    def pair_that_turns(times: float) -> float:
+        return rope.dims / 2 * math.log(yarn.original_context / (math.tau * times), rope.base)
+
+    low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    if yarn.round_range:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, rope.dims - 1)
+    slowness = np.clip((pairs - low) / ((high - low) or 1e-3), 0, 1)
+    return plain * (1 - slowness + slowness / rope.factor)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """DeepSeek-V3: latent attention, and after a few dense layers, experts with a sigmoid router.
 
-GGUF files of DeepSeek-V2, Kimi K2, GLM-4.7-Flash and others have the same architecture, `deepseek2`.
+GGUF files of DeepSeek-V2, Kimi K2, GLM-4.7-Flash and more have the same architecture, `deepseek2`.
 """
 
 import math

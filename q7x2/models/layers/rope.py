@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from q7x2.models.mixer_specs import rope_frequencies
 from q7x2.models.spec import Rope
 
 Rotation = tuple[Array, Array]  # cosines and signed sines, each [B, T, 1, dims]
@@ -18,7 +19,7 @@ def rotation(
 
     For a `Rope` with `axes`, the positions may also be `[B, T, axes]`.
     """
-    frequencies = jnp.asarray(rope._frequencies(), jnp.float32)[None]
+    frequencies = jnp.asarray(rope_frequencies(rope), jnp.float32)[None]
     if rope.divisors is not None:
         divisors = tensors[rope.divisors].reshape(1, -1)
         if rope.long_divisors is not None:

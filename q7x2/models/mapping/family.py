@@ -97,8 +97,8 @@ class Family(Generic[Spec]):
         promised: Gives patterns of tensors that are optional in a GGUF, but that this config.json
             requires, such as biases.
         per_layer_keys: The keys that `derived_keys` also reads from `per_layer_config`.
-        misread: Keys with which llama.cpp computes something else, each with a phrase that says what
-            the model does. Such a model converts only with `q7x2_only`.
+        misread: Keys with which llama.cpp computes something else, each with a phrase that says
+            what the model does. Such a model converts only with `q7x2_only`.
         noted: The same, where llama.cpp does so with every file of a published model. Those convert
             with a note.
         biases: The biases that llama.cpp reads in this architecture, such as `attn_q`. It refuses
