@@ -7,22 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from q7x2 import tokenizer
-from q7x2.errors import Notes, SourceError, warn
+from q7x2.errors import ArgumentError, Notes, SourceError, warn
 from q7x2.io import ollama
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
+from q7x2.io.hub import origin_of
 from q7x2.io.names import EMBEDDING, HEAD
 from q7x2.io.paths import StrPath
-from q7x2.io.sources import is_gguf, locate, open_container, open_headers
+from q7x2.io.sources import PEFT_CONFIG, PEFT_WEIGHTS, is_gguf, locate, open_container, open_headers
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, check_adapter_mark, for_another_model, with_adapter
 from q7x2.lora.files import open_adapter, read_adapter
+from q7x2.lora.peft import adapted_tower
+from q7x2.lora.peft_folder import read_peft
+from q7x2.models.mapping import pooling
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import bind_tower
 from q7x2.models.vision.spec import TowerSpec
 from q7x2.tokenizer import Tokenizer
+from q7x2.tokenizer.settings import Settings, configured_ids, read_templates
+from q7x2.tokenizer.vocabulary import templates_from_gguf, with_templates
 
 # The files beside the weights that settings, a tokenizer or a card are read from.
 _SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*")
@@ -87,17 +93,40 @@ class Source:
 
     @cached_property
     def bindings(self) -> Bindings[ModelSpec]:
-        """The model as it is stored: without the adapter, and with any faults."""
-        bindings = bind(self.checkpoint)
+        """The model as it is stored, with any faults. Of the adapter, only its pooling applies."""
+        bindings = bind(self.checkpoint, self.adapters_pooling)
+        self._check_choice()
         self.note(*bindings.notes)
         return bindings
 
+    def _check_choice(self) -> None:
+        """Refuse weights with an adapter beside them, unless the user has said which is meant."""
+        folder, is_file = self.container.folder, str(self.locations[0]).endswith(".safetensors")
+        if (
+            folder is None
+            or is_file
+            or (self.adapters_folder and self.adapters_folder.samefile(folder))
+        ):
+            return
+        # Of a repository, the adapter's weights are not downloaded.
+        names = [PEFT_CONFIG] if origin_of(folder) else [PEFT_WEIGHTS, "adapter_model.bin"]
+        if any((folder / name).is_file() for name in names):
+            download = " Download the repository first." if origin_of(folder) else ""
+            raise ArgumentError(
+                f"{folder} holds both a model's weights and a PEFT adapter. To apply the adapter, "
+                "as transformers does, give the folder with --lora too (lora= in convert). For the "
+                "weights alone, name their file, or move the adapter_* files to another folder."
+                + download
+            )
+
     @cached_property
     def tower(self) -> Bindings[TowerSpec]:
-        """The vision tower, likewise."""
+        """The vision tower, with any faults, or else with any adapter merged in."""
         bindings = bind_tower(self.checkpoint)
         self.note(*bindings.notes)
-        return bindings
+        if self.lora is None or self.lora.kind == "gguf" or bindings.faults:
+            return bindings
+        return adapted_tower(read_peft(self.lora), bindings)
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -136,10 +165,25 @@ class Source:
         return self.model[0]
 
     @property
+    def adapters_folder(self) -> Path | None:
+        return self.lora.folder if self.lora else None
+
+    @property
     def adapters_tokenizer(self) -> Path | None:
         """The adapter's folder, if the tokenizer that it was trained with is saved there."""
-        folder = self.lora.folder if self.lora else None
+        folder = self.adapters_folder
         return folder if folder and tokenizer.vocabulary_file(folder) else None
+
+    @property
+    def adapters_pooling(self) -> Path | None:
+        """The adapter's folder, if sentence-transformers saved it."""
+        folder = self.adapters_folder
+        return folder if folder and pooling.has_files(folder) else None
+
+    @cached_property
+    def adapters_templates(self) -> dict[str, str]:
+        """The chat templates in the adapter's folder, which replace all of the model's."""
+        return read_templates(self.adapters_folder) if self.adapters_folder else {}
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
@@ -148,23 +192,33 @@ class Source:
         ids = set() if own else set(tokenizer.stop_tokens_from_gguf(self.gguf_keys))
         for folder in filter(None, (own, self.adapters_tokenizer)):
             ids.update(tokenizer.stop_tokens_from_folder(folder, notes))
+        if self.adapters_folder and not self.adapters_tokenizer:
+            ids.update(self._stops_without_vocabulary(self.adapters_folder))
         self.note(*notes)
         return tuple(sorted(ids))
 
+    def _stops_without_vocabulary(self, folder: Path) -> list[int]:
+        ids = configured_ids(folder, "eos_token_id")
+        if name := Settings(folder, []).roles.get("eos_token"):
+            ids += (own := self.tokenizer.encode(name, add_special=False))
+            is_used = "eos_token" in (self.tokenizer.chat_template or "")
+            if len(own) != 1 or (is_used and own != [self.tokenizer.eos_id]):
+                raise SourceError(
+                    f"{folder} changes eos_token to {name!r:.60}, but has no vocabulary. Save its "
+                    "whole tokenizer there."
+                )
+        return ids
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The adapter's if it has one, unless that only lacks the model's chat template."""
-        notes = Notes()
-
-        def read(folder: Path | None) -> Tokenizer:
-            if folder is None:
-                return tokenizer.from_gguf(self.gguf_keys, notes)
-            return tokenizer.from_folder(folder, notes)
-
-        found = read(self.adapters_tokenizer or self.container.folder)
-        if self.adapters_tokenizer and found.chat_template is None:
-            base = read(self.container.folder)
-            found = base if base.chat_template and base.vocab_size >= found.vocab_size else found
+        """The vocabulary and the chat templates, each the adapter's if its folder has them."""
+        own, notes, templates = self.container.folder, Notes(), self.adapters_templates
+        if self.adapters_tokenizer and not templates:
+            templates = read_templates(own) if own else templates_from_gguf(self.gguf_keys)
+        if folder := self.adapters_tokenizer or own:
+            found = tokenizer.from_folder(folder, notes, templates)
+        else:
+            found = tokenizer.from_gguf(with_templates(self.gguf_keys, templates), notes)
         self.note(*notes)
         return found
 

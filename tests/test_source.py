@@ -5,7 +5,7 @@ import json
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -18,31 +18,32 @@ from tests.support.encoders import add_pooling, write_encoder
 
 
 @pytest.fixture
-def noted(tiny_llama, tmp_path):
-    """A model with an adapter beside it, which draws a note when it is bound."""
-    folder = shutil.copytree(tiny_llama, tmp_path / "model")
-    write_adapter(folder, folder)
+def noted(tiny_llama, tmp_path, monkeypatch):
+    """A model, and in `adapter` an adapter. Binding the model draws a note, by a patch."""
+    folder, bind = shutil.copytree(tiny_llama, tmp_path / "model"), sources.bind
+    write_adapter(folder, folder / "adapter")
+    monkeypatch.setattr(sources, "bind", lambda *given: replace(bind(*given), notes=["A note."]))
     return folder
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        "convert {} --quant Q8_0 --dry-run --rebalance --lora {}",
+        "convert {} --quant Q8_0 --dry-run --rebalance --lora {}/adapter",
         "convert {} --size 12bpw --dry-run",
-        "convert {} --quant F16 -o out.gguf --lora {}",
+        "convert {} --quant F16 -o out.gguf --lora {}/adapter",
         "inspect {} --check",
         "dequantize {} --hf -o out",
-        "generate {} -p a -n 1 --raw --lora {}",
+        "generate {} -p a -n 1 --raw --lora {}/adapter",
     ],
 )
 def test_a_command_binds_its_source_once(flags, noted, tmp_path, monkeypatch, capsys):
     calls, bind = [], sources.bind
-    monkeypatch.setattr(sources, "bind", lambda files: calls.append(files) or bind(files))
+    monkeypatch.setattr(sources, "bind", lambda *given: calls.append(given) or bind(*given))
     monkeypatch.chdir(tmp_path)
     assert main([word.format(noted) for word in flags.split()]) == 0
     assert len(calls) == 1
-    assert capsys.readouterr().err.count("also holds a PEFT adapter") == 1
+    assert capsys.readouterr().err.count("A note.") == 1
 
 
 def test_jobs_in_threads_each_warn_and_leave_the_filters_alone(noted):
@@ -50,14 +51,14 @@ def test_jobs_in_threads_each_warn_and_leave_the_filters_alone(noted):
         return q7x2.convert(noted, quant="Q8_0", dry_run=True, rebalance=True)
 
     dry_run(None)  # imports may add filters
-    with pytest.warns(UserWarning, match="PEFT") as said, ThreadPoolExecutor(4) as pool:
+    with pytest.warns(UserWarning, match="A note") as said, ThreadPoolExecutor(4) as pool:
         before, _, after = (
             list(warnings.filters),
             list(pool.map(dry_run, range(8))),
             warnings.filters,
         )
     assert after == before
-    assert sum("PEFT" in str(each.message) for each in said) == 8
+    assert sum("A note" in str(each.message) for each in said) == 8
 
 
 def test_an_adapters_tokenizer_and_stop_tokens_apply(tiny_llama, tmp_path):

@@ -100,8 +100,13 @@ def load_model(source: "Source", options: argparse.Namespace) -> "q7x2.Model":
 
 
 def load_tower(source: "str | Source", options: argparse.Namespace) -> "q7x2.Tower":
+    from q7x2.source import open_source
+
     return q7x2.load_tower(
-        source, dtype=options.dtype, precision=options.precision, mesh=options.mesh
+        open_source(source, options.lora),
+        dtype=options.dtype,
+        precision=options.precision,
+        mesh=options.mesh,
     )
 
 

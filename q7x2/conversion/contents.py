@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from q7x2 import tokenizer
 from q7x2.conversion.metadata import general_keys, name_of, origin_keys, with_adapters_origin
 from q7x2.errors import Error, Notes, SourceError, UnsupportedError
@@ -13,20 +15,20 @@ from q7x2.io import ollama
 from q7x2.io.container import Container
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
-from q7x2.io.names import EMBEDDING, HEAD
+from q7x2.io.names import EMBEDDING, GGML, HEAD
 from q7x2.io.paths import StrPath
 from q7x2.io.sources import PEFT_CONFIG
 from q7x2.io.spellings import has_shifted_norms, is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import merged
 from q7x2.lora.files import peft_factors
-from q7x2.lora.gguf_file import adapter_keys, adapter_tensors
+from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, misread_factors
 from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.bindings import Bindings
-from q7x2.models.mapping.translation import layer_spec_of
-from q7x2.models.mixer_specs import LatentAttention
 from q7x2.models.vision.bindings import has_tower
 from q7x2.source import Source, files_of
+from q7x2.tokenizer.settings import read_templates
+from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, with_templates
 
 # llama.cpp refuses a model with "phi3" or "phi-3" in its name unless it has these tokens.
 _PHI3_TOKENS = frozenset({"<unk>", "<s>", "</s>", "<|endoftext|>"})
@@ -116,18 +118,18 @@ def adapter_contents(
     # llama.cpp applies the embedding's factors to a tied head too, and aborts on their shapes.
     if spec.tied and EMBEDDING in adapter.factors:
         raise adapter.needs_merging("changes an embedding that is also the model's head")
-    for name in adapter.factors:
-        is_latent = isinstance(layer_spec_of(spec, name).mixer, LatentAttention)
-        if is_latent and ".attn_" in name and ".attn_output." not in name:
-            notes.append(
-                f"In latent attention, llama.cpp ignores factors such as those of {name!r}. "
-                "q7x2 applies them. For llama.cpp, merge the adapter with --lora."
-            )
-            break
+    own = {} if stored.remote_bytes else read_templates(container.folder)  # else they are unknown
+    if own and stored.folder and own != read_templates(stored.folder):
+        notes.append(
+            f"{container.folder} has a chat template of its own, which a GGUF adapter cannot "
+            "hold. Give it to llama.cpp with --chat-template-file, or merge the adapter."
+        )
     tensors = {name: x.encoded(format, name) for name, x in adapter_tensors(adapter).items()}
     keys = adapter_keys(adapter) | {"general.name": name_of(container.folder)}
     keys |= origin_keys(container.folder, notes, PEFT_CONFIG)
-    return Contents(keys, keys, tensors, False, notes), files_of(stored)
+    return Contents(keys, keys, tensors, False, notes, misread=misread_factors(adapter)), files_of(
+        stored
+    )
 
 
 def _of_gguf(source: Source) -> Contents:
@@ -184,8 +186,41 @@ def with_merged_adapter(contents: Contents, source: Source) -> Contents:
                 f"{', '.join(changed)}."
             )
         keys |= changed
+    keys, misread = _with_adapters_settings(keys, source)
+    contents = replace(contents, misread=contents.misread + misread)
     unmerged = {name: old.get(name) or old[EMBEDDING] for name in new}
     return replace(contents, metadata=keys, tensors=old | new, notes=notes, unmerged=unmerged)
+
+
+def _with_adapters_settings(
+    keys: dict[str, Any], source: Source
+) -> tuple[dict[str, Any], list[str]]:
+    """The keys with the templates, pooling and stop tokens that the adapter runs with.
+
+    The list has a sentence if llama.cpp would miss a stop token.
+    """
+    if source.adapters_folder is None:
+        return keys, []
+    keys = with_templates(keys, source.adapters_templates)
+    if source.adapters_pooling and source.container.folder is None:  # a folder's keys have it
+        bound = source.bindings.settings
+        kept = pooling.without_keys(bound)
+        keys = {
+            key: value for key, value in keys.items() if key in kept or key not in source.gguf_keys
+        }
+        keys |= {key: value for key, value in bound.values.items() if key not in kept}
+    plain = {key: plain_value(value) for key, value in keys.items()}
+    known, rows = tokenizer.stop_tokens_from_gguf(plain), len(plain.get(GGML + "tokens", ()))
+    missed = [i for i in source.stop_tokens if i not in known and i < rows]
+    if not missed or source.bindings.spec.pooling:
+        return keys, []
+    for key in (GGML + "eot_token_id", GGML + "eom_token_id"):
+        if missed and key not in keys:
+            keys[key] = missed.pop(0)
+    if not missed:
+        return keys, []
+    keys[EXTRA_STOPS_KEY] = np.array([*plain.get(EXTRA_STOPS_KEY, ()), *missed], np.int32)
+    return keys, [f"GGUF has no key left for the stop tokens {missed}, which llama.cpp would miss."]
 
 
 def _with_drafts(bindings: Bindings, source: Source, notes: Notes) -> Bindings:

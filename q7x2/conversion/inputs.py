@@ -15,7 +15,7 @@ from q7x2.conversion.contents import (
 )
 from q7x2.conversion.metadata import Value, overridden
 from q7x2.conversion.options import Options
-from q7x2.errors import ArgumentError, Notes, UnsupportedError
+from q7x2.errors import ArgumentError, Notes
 from q7x2.io.container import Container
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.paths import StrPath
@@ -68,6 +68,11 @@ def read_inputs(
     if options.is_calibrated or imatrix is not None:
         contents = in_newer_layout(contents, source, imatrix and list(imatrix))
     contents = with_merged_adapter(contents, source)
+    if source.adapter and source.adapter.beside and tower is None:
+        contents.notes.append(
+            f"{source.adapter.origin} changes the vision tower too, so the base's mmproj does not "
+            "fit the result. Convert the base's folder with --lora and --mmproj for one that does."
+        )
     contents.check_for_llama_cpp(options.q7x2_only)
     if options.edits:
         contents.notes.extend(_check_edits(contents, source, options.edits))
@@ -109,13 +114,7 @@ def _tower(source: Source) -> Bindings[TowerSpec]:
             f"--mmproj writes the tower of a safetensors model, but {source.container.origin} is a "
             "GGUF. To quantize an existing mmproj, convert that file by itself."
         )
-    tower, adapter = source.tower.complete(), source.adapter
-    if adapter is not None and adapter.beside:
-        raise UnsupportedError(
-            f"{adapter.origin} changes {adapter.beside[0]!r:.200}, but q7x2 merges no "
-            "adapter into a tower. Merge it with PEFT, and convert the result."
-        )
-    return tower
+    return source.tower.complete()
 
 
 def _check_edits(contents: Contents, source: Source, edits: Mapping[str, Value]) -> Notes:

@@ -122,6 +122,10 @@ def weights_of(
     whole, factors = adapter.split(base.tensors) if adapter else (None, None)
     spec, stored = with_adapter(base.spec, base.tensors, whole)
     tensors, kept = dict(stored), matching(spared, stored)
+    if whole is not None:  # rounding a sum to its old codes would undo a DoRA's small change
+        kept += [
+            name for name in whole.whole if name in base.tensors and base.tensors[name].is_quantized
+        ]
     if recipe is not None:
         for name, choice in choose_formats(stored, base.metadata, recipe).items():
             if choice.quantizable and name not in kept:

@@ -47,7 +47,30 @@ GENERATION_CONFIG = Keys()
 
 
 # PEFT's adapter_config.json
-ADAPTER_CONFIG = Keys()
+ADAPTER_CONFIG = Keys(
+    applied=(
+        *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "r"),
+        *("lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+        *("modules_to_save", "target_parameters", "trainable_token_indices", "ensure_weight_tying"),
+    ),
+    harmless=(
+        *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config"),
+        # The saved tensors show what these chose.
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+        # Only for layers that no family has, or for a variant that another key switches on.
+        *("fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size"),
+        *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+        # Only for training. The last four are from early PEFT and from ms-swift.
+        *("lora_dropout", "merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    ),
+    refused=dict.fromkeys(
+        (
+            *("lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+            *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "velora_config"),
+        ),
+        (False, [], {}),
+    ),
+)
 
 
 # sentence-transformers' files

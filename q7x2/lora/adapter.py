@@ -21,13 +21,16 @@ _ROWS_AT_ONCE = 1024  # so that no product is as large as its matrix
 class LowRank:
     """A change of `scale * b @ a` to a matrix of `shape`, which is `[..., N, K]`.
 
-    `read` gives `a` `[..., rank, K]` and `b` `[..., N, rank]`, in float32.
+    `read` gives `a` `[..., rank, K]` and `b` `[..., N, rank]`, in float32. DoRA's `magnitude`
+    gives the norms that the sum's rows `[..., N, 1]` or columns `[..., 1, K]` are scaled to. An
+    `Adapter` holds such a result as a whole tensor.
     """
 
     shape: tuple[int, ...]
     rank: int
     scale: float
     read: Callable[[], tuple[np.ndarray, np.ndarray]]
+    magnitude: Callable[[], np.ndarray] | None = None
 
     def factors(self, alpha: float) -> tuple[np.ndarray, np.ndarray]:
         """Factors that have this effect under a scale of `alpha / rank`, where 0 means 1."""
@@ -46,7 +49,7 @@ class Adapter:
         origin: The adapter's file or folder.
         alpha: The one that it states. Each `LowRank` has its own scale.
         whole: Tensors that replace the model's. Any factors are added to these.
-        beside: The adapter's names for changes outside the text model, such as to a vision tower.
+        beside: The adapter's names for its changes to a vision tower.
         mark: That of the rebalanced model that it was made for.
     """
 
@@ -142,6 +145,12 @@ def with_adapter(
 def only_factors(adapter: Adapter, base: Bindings[ModelSpec]) -> Adapter:
     """The adapter with each whole matrix as factors of full rank, for a `Lora` or a GGUF."""
     expected = expected_tensors(base.spec)
+    if adapter.beside:
+        raise UnsupportedError(
+            f"{adapter.origin} changes the vision tower, as in {adapter.beside[0]!r:.200}, and a "
+            "Lora or a GGUF adapter holds only the text model's factors. Merge it instead: "
+            f"q7x2 convert BASE --lora {adapter.origin} --mmproj OUT"
+        )
     for name in (*adapter.factors, *adapter.whole):
         if name not in base.tensors:
             raise adapter.needs_merging("changes a head that is tied to the embedding")

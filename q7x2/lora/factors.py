@@ -1,6 +1,7 @@
 """Low-rank adapters: trained beside packed weights, and saved as llama.cpp's adapter files."""
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -14,21 +15,23 @@ from jax import Array
 from jax.tree import static
 
 from q7x2.arguments import checked_count, checked_number
-from q7x2.errors import ArgumentError, naming_place, warn
+from q7x2.errors import ArgumentError, UnsupportedError, naming_place, warn
 from q7x2.exporting import exportable
 from q7x2.io.atomic import atomic_write
 from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
 from q7x2.io.names import EMBEDDING, in_layer, layer_of, split_layer
-from q7x2.io.paths import StrPath
-from q7x2.io.sources import open_container
+from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.sources import open_container, open_headers
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark
-from q7x2.lora.files import open_adapter, peft_factors
-from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, read_gguf_adapter
+from q7x2.lora.files import bind_base, open_adapter, peft_factors
+from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, misread_factors, read_gguf_adapter
+from q7x2.lora.peft_writer import write_peft
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_tensors
 from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors
+from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.banks import Stack
 from q7x2.quants.array import QuantizedArray
 from q7x2.quants.quantizers import quantize
@@ -84,7 +87,8 @@ class Lora:
         Args:
             model: The model to adapt.
             rank: The rank of each pair of factors.
-            targets: Patterns of projections, such as `attn_q`, `ffn_*` or `blk.3.ffn_down`.
+            targets: Patterns of projections, such as `attn_q`, `ffn_*` or `blk.3.ffn_down`,
+                as for `Model.tensors`.
             alpha: The scale's numerator; the rank by default.
             seed: The seed for `a`.
 
@@ -92,11 +96,12 @@ class Lora:
             The adapter, in float32.
         """
         check_model(model)
-        rank, shapes = checked_count("rank", rank), _adaptable(model)
+        rank, shapes = checked_count("rank", rank), _adaptable(model.spec)
         alpha = checked_number("alpha", rank if alpha is None else alpha, 1e-30)
         random, factors = np.random.default_rng(checked_count("seed", seed, 0)), {}
         for target in [targets] if isinstance(targets, str) else targets:
-            patterns = f"{target}.weight", in_layer("*", f"{target}.weight")
+            stem = str(target).removesuffix(".weight")
+            patterns = f"{stem}.weight", in_layer("*", f"{stem}.weight")
             names = [name for name in shapes if any(fnmatchcase(name, p) for p in patterns)]
             if not names:
                 known = sorted({split_layer(name)[1].removesuffix(".weight") for name in shapes})
@@ -127,19 +132,42 @@ class Lora:
             warn(*adapter.notes)
             return cls(*fields_of(adapter))
 
-    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
+    def save(self, path: StrPath, *, overwrite: bool = False, q7x2_only: bool = False) -> None:
         """Write a GGUF adapter, which llama.cpp takes with `--lora`.
 
         Args:
             path: The file to write.
             overwrite: Replace the file if it exists.
+            q7x2_only: Write it although llama.cpp would not apply some of its factors.
         """
-        factors = {name: _low_rank(name, *pair, self.alpha) for name, pair in self.factors.items()}
-        adapter = Adapter(Path(), self.architecture, self.alpha, factors, mark=self.rebalancing)
+        if str(path).endswith(("/", os.sep, ".safetensors")) or expand_home(path).is_dir():
+            raise ArgumentError(
+                f"save writes one GGUF file, which {path} does not name. For a PEFT folder, call "
+                "save_peft(folder, base=source)."
+            )
+        adapter = self._as_adapter()
+        if (misread := misread_factors(adapter)) and not q7x2_only:
+            raise UnsupportedError(f"{misread[0]} For q7x2 alone, pass q7x2_only=True.")
         tensors = adapter_tensors(adapter)
         infos = [TensorInfo(name, "F32", tensor.shape) for name, tensor in tensors.items()]
         with atomic_write(path, overwrite=overwrite) as stream:
             write_gguf(stream, adapter_keys(adapter), infos, map(Tensor.blocks, tensors.values()))
+
+    def save_peft(self, folder: StrPath, *, base: StrPath, overwrite: bool = False) -> None:
+        """Write a PEFT adapter, which `peft.PeftModel.from_pretrained` takes.
+
+        Args:
+            folder: The folder to write.
+            base: The source of the model that it was trained on, whose weights are not read.
+                adapter_config.json names it only if it is a safetensors model from the Hub.
+            overwrite: Replace the folder if it exists.
+        """
+        with open_headers(base, tokenizer=False) as stored:
+            bindings = bind_base(stored)
+            self._check_fit(bindings.spec)
+            if self.rebalancing:
+                raise UnsupportedError("PEFT cannot load the rebalanced model that this adapts.")
+            write_peft(folder, self._as_adapter(), bindings, stored, overwrite)
 
     def apply(self, model: Model) -> Model:
         """Add this adapter to a model, on top of any that it has already.
@@ -151,13 +179,16 @@ class Lora:
             A model that shares its packed weights with `model`. Gradients reach the adapter.
         """
         check_model(model)
-        if self.architecture != model.spec.architecture:
+        self._check_fit(model.spec)
+        return with_factors(model, list(map(self._arrays, stacks_of(model))), self.factors)
+
+    def _check_fit(self, spec: ModelSpec) -> None:
+        if self.architecture != spec.architecture:
             raise ArgumentError(
-                f"The adapter is for a {self.architecture:.60} model, "
-                f"not {model.spec.architecture}."
+                f"The adapter is for a {self.architecture:.60} model, not {spec.architecture}."
             )
-        check_adapter_mark(self.rebalancing, model.spec.rebalancing)
-        shapes = _adaptable(model) | {EMBEDDING: (model.spec.vocab_size, model.spec.width)}
+        check_adapter_mark(self.rebalancing, spec.rebalancing)
+        shapes = _adaptable(spec) | {EMBEDDING: (spec.vocab_size, spec.width)}
         for name, (a, b) in self.factors.items():
             if name not in shapes:
                 raise ArgumentError(f"The model has no projection {name!r:.200} for the adapter.")
@@ -166,7 +197,10 @@ class Lora:
                     f"The adapter's {name!r} has shape {shape}, and the model's {shapes[name]}. "
                     "Use the model that it was trained on."
                 )
-        return with_factors(model, list(map(self._arrays, stacks_of(model))), self.factors)
+
+    def _as_adapter(self) -> Adapter:
+        factors = {name: _low_rank(name, *pair, self.alpha) for name, pair in self.factors.items()}
+        return Adapter(Path(), self.architecture, self.alpha, factors, mark=self.rebalancing)
 
     def merge(self, model: Model, *, requantize: bool = False) -> Model:
         """Add this adapter into a model's weights, so that it costs no products of its own.
@@ -227,11 +261,11 @@ def _low_rank(name: str, a: Array, b: Array, alpha: float) -> LowRank:
     return LowRank((*b.shape[:-1], a.shape[-1]), rank, alpha / rank or 1, lambda: pair)
 
 
-def _adaptable(model: Model) -> dict[str, tuple[int, ...]]:
+def _adaptable(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """The projections that llama.cpp adapts too: those of the layers, and an untied head."""
     return {
         name: wanted.shape
-        for name, wanted in expected_tensors(model.spec).items()
+        for name, wanted in expected_tensors(spec).items()
         if wanted.is_matrix and (layer_of(name) is not None or name == "output.weight")
     }
 

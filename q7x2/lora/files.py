@@ -8,6 +8,7 @@ from q7x2.errors import ArgumentError, SourceError, naming_place
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container
 from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.schemes.module import Unreadable
 from q7x2.io.sources import (
     PEFT_CONFIG,
     PEFT_WEIGHTS,
@@ -16,9 +17,11 @@ from q7x2.io.sources import (
     open_container,
     open_headers,
 )
+from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, only_factors
 from q7x2.lora.gguf_file import read_gguf_adapter
-from q7x2.lora.peft import Peft, peft_adapter, read_peft
+from q7x2.lora.peft import peft_adapter
+from q7x2.lora.peft_folder import Peft, read_peft
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.spec import ModelSpec
 
@@ -53,19 +56,40 @@ def peft_factors(
 ) -> tuple[Adapter, Bindings[ModelSpec], Container]:
     """A PEFT adapter as factors alone, and its `base`, which by default is the one that it names.
 
-    The base's weights are fetched only to compare whole tensors with.
+    The base's weights are fetched only if the adapter's change depends on them.
     """
     peft = read_peft(container)
-    opener = open_container if peft.whole and download else partial(open_headers, tokenizer=False)
+    opener = (
+        open_container
+        if peft.needs_weights and download
+        else partial(open_headers, tokenizer=False)
+    )
     if base is None:
         named = _base_of(peft)
         with naming_place(f"The base model of {peft.folder} (name another with --base, or base=)"):
             stored = opener(named)
     else:
         stored = opener(base)
-    bindings = bind(Checkpoint(stored)).complete()
+    bindings = bind_base(stored)
     adapter = peft_adapter(peft, bindings, bool(stored.remote_bytes))
     return only_factors(adapter, bindings), bindings, stored
+
+
+def bind_base(stored: Container) -> Bindings[ModelSpec]:
+    """An adapter's base, whose weights may be in a scheme that q7x2 cannot read, as QLoRA's are."""
+    checkpoint = Checkpoint(stored)
+    packed = {name: x for name, x in checkpoint.tensors.items() if isinstance(x, Unreadable)}
+    checkpoint.tensors |= {n: _AnyShape("F32", (), x.read, x.sources) for n, x in packed.items()}
+    bindings = bind(checkpoint)
+    # The scheme's other tensors have no place in the model.
+    return bindings if packed and not bindings.missing else bindings.complete()
+
+
+class _AnyShape(Tensor):
+    """A weight that has whichever shape the model's settings give it."""
+
+    def reshaped(self, shape: tuple[int, ...]) -> Tensor:
+        return Tensor(self.format, shape, self.read, self.sources)
 
 
 def _base_of(peft: Peft) -> StrPath:

@@ -1,6 +1,7 @@
 """LoRA adapters on disk, in llama.cpp's GGUF schema."""
 
 import math
+import re
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,11 @@ SUFFIXES = (".lora_a", ".lora_b")
 
 _KIND = {"general.type": "adapter", "adapter.type": "lora"}
 _ALPHA = "adapter.lora.alpha"
+# By architecture, the matrices whose factors llama.cpp ignores, or aborts on.
+_MISREAD = {
+    "deepseek2": re.compile(r"output\.weight|.*\.attn_(?!output).*"),
+    "glm4moe": re.compile(r".*\.(attn_output|ffn_down|ffn_down_shexp)\.weight"),
+}
 
 
 def read_gguf_adapter(container: Container) -> Adapter:
@@ -41,6 +47,17 @@ def read_gguf_adapter(container: Container) -> Adapter:
         factors[name] = _low_rank(name, Tensor.stored(a), Tensor.stored(b), alpha)
     mark = mark_of(metadata)
     return Adapter(container.files[0], architecture, alpha, factors, mark=mark, notes=notes)
+
+
+def misread_factors(adapter: Adapter) -> list[str]:
+    """A sentence if llama.cpp would not apply all of the adapter's factors."""
+    pattern = _MISREAD.get(adapter.architecture)
+    return [
+        f"In a {adapter.architecture} model, llama.cpp ignores or aborts on an adapter's factors "
+        f"for {name!r}. For llama.cpp, merge the adapter with convert --lora."
+        for name in adapter.factors
+        if pattern and pattern.fullmatch(name)
+    ][:1]
 
 
 def adapter_keys(adapter: Adapter) -> dict[str, Any]:

@@ -1,30 +1,27 @@
-"""Reading a PEFT adapter, and translating it by its model's family table.
+"""Translating a PEFT adapter by the table of its model's family, or of its tower's.
 
 A rule that reorders a matrix's rows reorders those of `b`, and one for its columns those of `a`.
 """
 
-import math
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from q7x2.errors import Error, SourceError, UnsupportedError
-from q7x2.io.container import Container
 from q7x2.io.names import EMBEDDING, HEAD, layer_of, split_layer
 from q7x2.io.paths import expand_home
 from q7x2.io.settings import Settings
-from q7x2.io.sources import (
-    PEFT_CONFIG,
-)
 from q7x2.io.spellings import is_beside, split_encoder_names, text_model_names
-from q7x2.io.tensor import FLOAT_FORMATS, MisshapenError, Tensor
+from q7x2.io.tensor import MisshapenError, Tensor, slice_reader
 from q7x2.io.text import read_json
-from q7x2.lora.adapter import Adapter, LowRank, for_another_model
+from q7x2.lora.adapter import Adapter, LowRank, for_another_model, merged
+from q7x2.lora.peft_folder import MERGE_WITH_PEFT, Pair, Peft, Rows
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config
 from q7x2.models.mapping.bindings import Bindings
@@ -38,159 +35,17 @@ from q7x2.models.mapping.translation import (
     source_shape,
 )
 from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.vision.bindings import TOWER_FAMILIES, tower_names
+from q7x2.models.vision.spec import TowerSpec, stored_tensors
 from q7x2.models.weights.tensor_spec import TensorSpec
 
-_DEFAULT_RANK = _DEFAULT_ALPHA = 8  # as in PEFT
-# What wrappers add to a tensor's name: PEFT's own, torch.compile's and activation checkpointing's.
-_WRAPPERS = re.compile(
-    r"base_model\.model\.|_orig_mod\.|_checkpoint_wrapped_module\.|base_layer\."
-    r"|modules_to_save\.(default\.)?"
-)
-_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])(?:\.default)?\.weight|embedding_([AB])(?:\.default)?)")
-# Settings under which an adapter is more than a product of two factors on unchanged weights.
-_VARIANTS = re.compile(
-    r"lora_bias|layer_replication|trainable_token_indices|target_parameters|"
-    r"alora_invocation_tokens|use_(?!rslora$)\w+|(?!eva_|loftq_|corda_|megatron_|runtime_)\w+_config"
-)
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-
+# Parts that q7x2 never runs: an audio tower, and draft layers.
+_NEVER_RUN = re.compile(r"(\w+\.)*?(audio|embed_audio|mtp)")
 _ENCODER_PREFIX = re.compile(r"(.*?)(embeddings|encoder|pooler)\.")
 _ROWS_AT_ONCE = 1024
 # A copy of the base's embedding may have passed through bfloat16 or float16 in training.
 _RELATIVE, _ABSOLUTE = 2**-7, 2**-24
 _CLASSIFIER = Settings({"architectures": ["ForSequenceClassification"]}, "")
-
-
-class Pair(NamedTuple):
-    """A module's factors. PEFT adds `scale * b @ a` to a projection `[N, K]`.
-
-    For an embedding `[V, K]` it adds the transpose, so `a` is `[rank, V]` and `b` is `[K, rank]`.
-    """
-
-    a: Tensor
-    b: Tensor
-    scale: float
-    is_embedding: bool
-
-
-@dataclass(frozen=True)
-class Peft:
-    """An adapter's tensors, unread, by the name of the model's tensor that each changes.
-
-    Attributes:
-        whole: Tensors that replace the model's: those of `modules_to_save`, trained biases, and
-            the copy of the embeddings that PEFT saves when they are adapted or resized.
-    """
-
-    folder: Path
-    is_remote: bool
-    config: Settings
-    pairs: dict[str, Pair]
-    whole: dict[str, Tensor]
-
-    @property
-    def alpha(self) -> float:
-        return _alpha(self.config)
-
-    @property
-    def base(self) -> str | None:
-        """The path or Hub id of the model that it was trained on, if it says."""
-        name = self.config.values.get("base_model_name_or_path")
-        return name.strip() or None if isinstance(name, str) else None
-
-    def was_trained(self, name: str) -> bool:
-        """Whether a whole tensor is in `modules_to_save`, and is not just a copy."""
-        listed = self.config.items("modules_to_save", [])
-        return any(str(module) in name for module in listed)
-
-
-def read_peft(container: Container) -> Peft:
-    """Refuses, by name, any setting or tensor that would make a plain merge wrong."""
-    assert container.folder is not None
-    path = container.folder / PEFT_CONFIG
-    config = Settings(read_json(path), str(path))
-    _check_plain(config)
-
-    halves: dict[tuple[str, bool], dict[str, Tensor]] = {}
-    whole = {}
-    for own_name, stored in container.tensors.items():
-        name, tensor = _WRAPPERS.sub("", own_name), Tensor.stored(stored)
-        if ".original_module." in name:  # the untrained twin of a module in `modules_to_save`
-            continue
-        if stored.format not in FLOAT_FORMATS:
-            raise UnsupportedError(
-                f"Tensor {own_name!r:.200} in {container.origin} is {stored.format}, not floats."
-            )
-        if match := _FACTOR.fullmatch(name):
-            halves.setdefault((match[1], bool(match[3])), {})[match[2] or match[3]] = tensor
-        elif ".lora_" in name:
-            raise UnsupportedError(
-                f"{container.origin} has the tensor {own_name!r:.200}, which is no part of a plain "
-                "LoRA adapter. Merge it with PEFT's merge_and_unload(), and convert the result."
-            )
-        else:
-            whole[name] = tensor
-    pairs = {
-        f"{module}.weight": _pair(module, found, is_embedding, config)
-        for (module, is_embedding), found in halves.items()
-    }
-    if not (pairs or whole):
-        raise SourceError(f"{container.origin} holds an adapter with no tensors. Save it again.")
-    return Peft(container.folder, bool(container.remote_bytes), config, pairs, whole)
-
-
-def _check_plain(config: Settings) -> None:
-    remedy = "Merge it with PEFT's merge_and_unload(), and convert the result."
-    if (kind := config.text("peft_type")) != "lora":
-        raise UnsupportedError(
-            f"{config.origin} has peft_type {kind.upper()!r:.40}, and not LORA. {remedy}"
-        )
-    for key, value in config.values.items():
-        if _VARIANTS.fullmatch(key) and value:
-            if key.startswith("use_") and isinstance(value, str):
-                config.flag(key)  # raises: "false" in quotes would count as true
-            raise UnsupportedError(f"{config.origin} sets {key:.60}, which q7x2 lacks. {remedy}")
-    if (start := config.values.get("init_lora_weights")) not in _PLAIN_STARTS:
-        raise UnsupportedError(
-            f"{config.origin} has init_lora_weights {start!r:.40}, with which PEFT also changes "
-            f"the base model's weights. {remedy}"
-        )
-
-
-def _pair(module: str, found: dict[str, Tensor], is_embedding: bool, config: Settings) -> Pair:
-    ranks, alphas = config.section("rank_pattern"), config.section("alpha_pattern")
-    key = _pattern_for(module, ranks)
-    rank = config.count("r", _DEFAULT_RANK) if key is None else ranks.count(key)
-    key = _pattern_for(module, alphas)
-    alpha = _alpha(config) if key is None else alphas.number(key, signed=True)
-
-    a, b = found.get("A"), found.get("B")
-    if a is None or b is None or (len(a.shape), len(b.shape)) != (2, 2):
-        raise SourceError(
-            f"The adapter in {Path(config.origin).parent} has no two matrices lora_A and lora_B "
-            f"for {module!r:.200}. Save it again, with all its shards gathered."
-        )
-    if not a.shape[0] == b.shape[1] == rank:
-        raise config.error(
-            f"gives {module!r:.200} rank {rank}, but its factors are {a.shape} and {b.shape}"
-        )
-    divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
-    return Pair(a, b, alpha / divisor, is_embedding)
-
-
-def _alpha(config: Settings) -> float:
-    return config.number("lora_alpha", float(_DEFAULT_ALPHA), signed=True)
-
-
-def _pattern_for(module: str, patterns: Settings) -> str | None:
-    """The first key that, as a regex, matches the end of the module's name from a dot on."""
-    for key in patterns.values:
-        try:
-            if re.fullmatch(rf"(.*\.)?({key})", module):
-                return key
-        except re.error as error:
-            raise patterns.error(f"has the key {key!r:.80}, which is no regex: {error}") from None
-    return None
 
 
 def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) -> Adapter:
@@ -200,34 +55,26 @@ def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) ->
     on the Hub, whatever was not trained and has the base's shape is taken for a copy.
     """
     _check_family(peft, base)
-    names = [*peft.pairs, *peft.whole]
+    in_tower = {own for x in TOWER_FAMILIES for own in tower_names(peft.names, x).values()}
+    beside = [name for name in peft.names if name in in_tower or is_beside(name)]
+    names = [name for name in peft.names if name not in beside]
     own_names = _standard_names(names, base.spec)
-    pairs = {new: peft.pairs[old] for new, old in own_names.items() if old in peft.pairs}
-    saved = {new: peft.whole[old] for new, old in own_names.items() if old in peft.whole}
+    pairs, rows, saved = (_renamed(x, own_names) for x in (peft.pairs, peft.rows, peft.whole))
     rules, spec = (*base.family.rules, *EXPERT_STACKS), _adapted_spec(base, saved)
-
-    whole, factors, used = {}, {}, set[str]()
-    translator = Translator(rules, saved, {})
-    for name, expected in expected_tensors(spec).items():
-        if name not in base.tensors and name != HEAD:
-            continue
-        try:
-            if translator.has(name):
-                whole[name] = _whole(name, expected, spec, translator)
-            if expected.is_matrix and (found := _low_rank(name, expected, spec, rules, pairs)):
-                factors[name], sources = found
-                used.update(sources)
-        except MisshapenError as error:
-            raise for_another_model(peft.folder, str(error).removesuffix(".")) from None
+    expected = {n: x for n, x in expected_tensors(spec).items() if n in base.tensors or n == HEAD}
+    gates = _merged_gates(base, pairs)
+    whole, factors, unused = _changes(peft, rules, spec, expected, pairs, saved)
+    whole |= gates
+    trained = {
+        name: rows.pop(source)
+        for name in (EMBEDDING, HEAD)
+        for _, source in candidates(rules, name)
+        if source in rows
+    }
 
     # A model may store tensors that it never uses, such as an embedder's pooler.
     idle = {source for name in spare_names(spec) for _, source in candidates(rules, name)}
-    unused = {*translator.unused(), *(pairs.keys() - used)} - idle
-    placed = {old for new, old in own_names.items() if new not in unused}
-    beside = [name for name in names if is_beside(name)]
-    if strays := [name for name in names if name not in placed and name not in beside]:
-        evidence = f"it changes {strays[0]!r:.200}, which has no place in this model"
-        raise for_another_model(peft.folder, evidence)
+    _check_placed(peft, names, own_names, {*unused, *rows} - idle)
     _check_depth(peft, base, factors, rules)
     if base.spec.tied:
         _share_with_head(peft, whole, factors)
@@ -240,12 +87,149 @@ def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) ->
         return len(tensor.shape) == 2 and (is_remote or _are_close(tensor, original))
 
     whole = {name: tensor for name, tensor in whole.items() if not is_copy(name, tensor)}
+    if base.spec.tied and EMBEDDING in trained and whole.get(HEAD) is whole.get(EMBEDDING):
+        trained.setdefault(HEAD, trained[EMBEDDING])
+    changes: dict[int, LowRank] = {}  # a head that stays tied must get the very same object
+    for name, new in trained.items():
+        if name in factors:
+            raise UnsupportedError(
+                f"{peft.folder} has both factors and trained rows for {name!r}. {MERGE_WITH_PEFT}"
+            )
+        old = whole.get(name) or base.tensors.get(name) or base.tensors[EMBEDDING]
+        factors[name] = changes.setdefault(id(new), _replacing(peft, new, old))
+
+    # A name such as `q_proj` matches a tower's modules too, which text alone leaves untrained.
+    beside = [name for name in beside if not _is_untrained(peft, name)]
     notes = [
-        f"Only the adapter's changes to the text model are applied. Left out: "
-        f"{len(beside)} tensors, such as {first!r:.200}."
-        for first in beside[:1]
+        f"The adapter's changes to parts that q7x2 never runs are left out, such as {name!r:.200}."
+        for name in list(filter(_NEVER_RUN.match, beside))[:1]
     ]
-    return Adapter(peft.folder, spec.architecture, peft.alpha, factors, whole, beside, notes=notes)
+    tower = [name for name in beside if not _NEVER_RUN.match(name)]
+    adapter = Adapter(
+        peft.folder, spec.architecture, peft.alpha, factors, whole, tower, notes=notes
+    )
+    return _with_dora_merged(adapter, {HEAD: base.tensors[EMBEDDING], **base.tensors})
+
+
+def adapted_tower(peft: Peft, tower: Bindings[TowerSpec]) -> Bindings[TowerSpec]:
+    """A tower, from a folder or an mmproj, with the adapter's changes to it merged in."""
+    own_names = tower_names(peft.names, tower.family)
+    pairs, saved = _renamed(peft.pairs, own_names), _renamed(peft.whole, own_names)
+    pairs = {new: x for new, x in pairs.items() if not _is_untrained(peft, own_names[new])}
+    expected = {n: x for n, x in stored_tensors(tower.spec).items() if n in tower.tensors}
+    whole, factors, unused = _changes(peft, tower.family.rules, tower.spec, expected, pairs, saved)
+    beside = [name for name in peft.names if is_beside(name) and not _NEVER_RUN.match(name)]
+    _check_placed(peft, [*own_names.values(), *beside], own_names, unused)
+    adapter = Adapter(peft.folder, tower.family.architecture, peft.alpha, factors, whole)
+    sums = merged(tower.tensors, _with_dora_merged(adapter, tower.tensors), is_tied=False)
+    return replace(tower, tensors=tower.tensors | sums)
+
+
+def _renamed(by_own_name: Mapping[str, Any], own_names: Mapping[str, str]) -> dict[str, Any]:
+    return {new: by_own_name[old] for new, old in own_names.items() if old in by_own_name}
+
+
+def _changes(
+    peft: Peft,
+    rules: tuple[Rule, ...],
+    spec: Any,
+    tensor_specs: Mapping[str, TensorSpec],
+    pairs: dict[str, Pair],
+    saved: Mapping[str, Tensor],
+) -> tuple[dict[str, Tensor], dict[str, LowRank], set[str]]:
+    """Whole tensors and factors by GGUF name, and the adapter's names that are left."""
+    whole, factors, used = {}, {}, set[str]()
+    translator = Translator(rules, saved, {})
+    for name, expected in tensor_specs.items():
+        try:
+            if translator.has(name):
+                whole[name] = _whole(name, expected, spec, translator)
+            if found := _low_rank(name, expected, spec, rules, pairs):
+                factors[name], sources = found
+                used.update(sources)
+        except MisshapenError as error:
+            raise for_another_model(peft.folder, str(error).removesuffix(".")) from None
+    return whole, factors, {*translator.unused(), *(pairs.keys() - used)}
+
+
+def _merged_gates(base: Bindings[ModelSpec], pairs: dict[str, Pair]) -> dict[str, Tensor]:
+    """Take the factors of shared experts' gates out of `pairs`. GGUF holds a gate as a vector."""
+
+    def total(gate: Tensor, pair: Pair) -> np.ndarray:
+        values = gate.floats() + pair.scale * (_finite(pair.b) @ _finite(pair.a))[0]
+        return values * (_finite(pair.magnitude) / np.linalg.norm(values) if pair.magnitude else 1)
+
+    return {
+        name: Tensor("F32", gate.shape, partial(total, gate, pairs.pop(source)), gate.sources)
+        for name, gate in base.tensors.items()
+        if name.endswith("ffn_gate_inp_shexp.weight")
+        for _, source in candidates(base.family.rules, name)
+        if source in pairs
+        and (pairs[source].b.shape[0], pairs[source].a.shape[1]) == (1, *gate.shape)
+    }
+
+
+def _check_placed(
+    peft: Peft, names: list[str], own_names: Mapping[str, str], unused: Collection[str]
+) -> None:
+    placed = {old for new, old in own_names.items() if new not in unused}
+    if strays := [name for name in names if name not in placed]:
+        evidence = f"it changes {strays[0]!r:.200}, which has no place in this model"
+        raise for_another_model(peft.folder, evidence)
+
+
+def _is_untrained(peft: Peft, name: str) -> bool:
+    pair = peft.pairs.get(name)
+    return not (pair is None or peft.is_remote or pair.magnitude or pair.b.floats().any())
+
+
+def _replacing(peft: Peft, rows: Rows, old: Tensor) -> LowRank:
+    """New rows as factors: their difference from the old ones, and a one-hot column for each."""
+    tokens, (count, width) = np.array(rows.tokens), old.shape
+    if rows.values.shape[1:] != (width,):
+        raise for_another_model(peft.folder, f"its trained rows are not {width} wide")
+    if max(rows.tokens) >= count:
+        raise SourceError(
+            f"{peft.folder} trains the token {max(rows.tokens)}, but the model has {count}. Save "
+            "it with save_embedding_layers=True, and with its tokenizer."
+        )
+
+    def read() -> tuple[np.ndarray, np.ndarray]:
+        difference = _finite(rows.values) - slice_reader(old)(tokens).astype(np.float32)
+        return difference, (np.arange(count)[:, None] == tokens).astype(np.float32)
+
+    return LowRank(old.shape, len(tokens), 1.0, read)
+
+
+def _with_dora_merged(adapter: Adapter, tensors: Mapping[str, Tensor]) -> Adapter:
+    """DoRA rescales the base's matrix too, so its results are whole tensors."""
+    dora = {name: change for name, change in adapter.factors.items() if change.magnitude}
+    whole = merged(tensors, replace(adapter, factors=dora), is_tied=False)
+
+    def rescaled(total: Tensor, change: LowRank) -> Tensor:
+        def read() -> np.ndarray:
+            assert change.magnitude is not None
+            values, magnitude = total.floats(), change.magnitude()
+            norm = np.linalg.norm(
+                values, axis=-1 if magnitude.shape[-1] == 1 else -2, keepdims=True
+            )
+            values *= magnitude / np.where(norm, norm, 1)
+            return values
+
+        return Tensor("F32", total.shape, read, total.sources)
+
+    whole |= {name: rescaled(whole[name], change) for name, change in dora.items()}
+    factors = {name: change for name, change in adapter.factors.items() if name not in dora}
+    return replace(adapter, factors=factors, whole=whole)
+
+
+def _finite(tensor: Tensor) -> np.ndarray:
+    if not np.isfinite(values := tensor.floats().astype(np.float32)).all():
+        raise SourceError(
+            f"The adapter's {tensor.sources[0]!r:.200} has NaN or infinite values: its training "
+            "diverged. Use an earlier checkpoint."
+        )
+    return values
 
 
 def _standard_names(names: Collection[str], spec: ModelSpec) -> dict[str, str]:
@@ -296,33 +280,53 @@ def _low_rank(
 def _reordered(
     pair: Pair, rule: Rule, expected: TensorSpec, layer: LayerSpec, name: str
 ) -> LowRank:
-    (rank, columns), (rows, _) = pair.a.shape, pair.b.shape
-    shape = (columns, rows) if pair.is_embedding else (rows, columns)
-    wanted = source_shape(rule, expected, layer, name)
-    if len(wanted) != 2 or rule.values or (rule.transposed and not rule.by_head):
+    wanted, rank = source_shape(rule, expected, layer, name), pair.rank
+    is_stack = len(wanted) == 3 and expected.is_matrix
+    is_matrix = len(wanted) == 2 and expected.is_matrix and (rule.by_head or not rule.transposed)
+    if not (is_matrix or is_stack) or rule.values or rule.kernel:
         raise UnsupportedError(
             f"The adapter changes {pair.a.sources[0]!r:.200}, which is not a plain matrix. "
-            "Merge it with PEFT's merge_and_unload(), and convert the result."
+            f"{MERGE_WITH_PEFT}"
+        )
+    (inner, columns), (rows, _) = pair.a.shape, pair.b.shape
+    shape: tuple[int, ...] = (columns, rows) if pair.is_embedding else (rows, columns)
+    if is_stack or inner != rank:
+        shape = (inner // rank, *(shape[::-1] if rule.transposed else shape))
+    if is_stack and shape != wanted == (shape[0], shape[2], shape[1]):
+        raise UnsupportedError(
+            f"The adapter's factors for the experts {name!r} have inputs and outputs swapped, as "
+            "older versions of PEFT saved them. Merge it with that version."
         )
     if shape != wanted:
         raise MisshapenError(f"its {name!r} has shape {shape}, and the model's {wanted}")
+    if pair.magnitude is not None and pair.magnitude.shape != (rows,):
+        raise MisshapenError(f"its {name!r} has {rows} outputs, but {pair.magnitude.shape} norms")
+    picked = slice(None) if rule.rows is None else rule.rows(layer).index
 
     def read() -> tuple[np.ndarray, np.ndarray]:
-        a, b = (factor.floats().astype(np.float32) for factor in (pair.a, pair.b))
+        a, b = _finite(pair.a), _finite(pair.b)
         a, b = (b.T, a.T) if pair.is_embedding else (a, b)
-        a = a if rule.columns is None else a[:, rule.columns(layer).index]
-        b = b if rule.rows is None else b[rule.rows(layer).index]
+        if is_stack:
+            a, b = a.reshape(-1, rank, columns), np.moveaxis(b.reshape(rows, rank, -1), -1, 0)
+        a, b = a if rule.columns is None else a[..., rule.columns(layer).index], b[..., picked, :]
         if not rule.by_head:
             return a, b
         heads = expected.shape[0]
         a, b = np.broadcast_to(a, (heads, *a.shape)), b.reshape(heads, -1, rank)
         return (b.mT, a.mT) if rule.transposed else (a, b)
 
-    return LowRank(expected.shape, rank, pair.scale, read)
+    def magnitude() -> np.ndarray:
+        assert pair.magnitude is not None
+        column = _finite(pair.magnitude)[picked].reshape(*expected.shape[:-2], -1, 1)
+        return column.mT if pair.is_embedding or rule.transposed else column
+
+    return LowRank(expected.shape, rank, pair.scale, read, pair.magnitude and magnitude)
 
 
 def _stacked(experts: list[LowRank | None], shape: tuple[int, ...]) -> LowRank:
     """Single experts' changes as one. Zeros stand in for an expert without, and pad a low rank."""
+    if any(change and change.magnitude for change in experts):
+        raise UnsupportedError(f"The adapter uses DoRA on routed experts. {MERGE_WITH_PEFT}")
     widest = max(filter(None, experts), key=lambda change: change.rank)
     scale = widest.scale or 1.0
 
@@ -372,7 +376,11 @@ def _share_with_head(peft: Peft, whole: dict[str, Tensor], factors: dict[str, Lo
     if shared:
         own = [name for name in (EMBEDDING, HEAD) if name in whole and whole[name] not in shared]
         whole |= {name: shared[0] for name in (EMBEDDING, HEAD) if name not in own}
-    if keeps_tie and (change := factors.get(EMBEDDING) or factors.get(HEAD)):
+    if (
+        keeps_tie
+        and (change := factors.get(EMBEDDING) or factors.get(HEAD))
+        and not change.magnitude
+    ):
         factors |= {EMBEDDING: change, HEAD: change}
 
 

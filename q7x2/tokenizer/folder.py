@@ -15,10 +15,10 @@ from q7x2.tokenizer.templates import ChatTemplates
 _NO_ID = 2**32 - 1  # the largest id that `tokenizers` can hold, which no real token has
 
 
-def from_folder(folder: Path, notes: Notes) -> Tokenizer:
-    """The tokenizer that a folder's files describe."""
+def from_folder(folder: Path, notes: Notes, templates: dict[str, str] | None = None) -> Tokenizer:
+    """The tokenizer that a folder's files describe, with any other `templates` for its own."""
     codec = FolderCodec(Settings(folder, notes))
-    chat = ChatTemplates(read_templates(folder), codec.role_names)
+    chat = ChatTemplates(templates or read_templates(folder), codec.role_names)
     return Tokenizer(codec, codec.size, codec.framing, chat)
 
 

@@ -22,7 +22,7 @@ from q7x2.tokenizer.folder import (
 from q7x2.tokenizer.pipeline import Step, steps
 from q7x2.tokenizer.settings import Settings, read_templates
 from q7x2.tokenizer.spelling import BYTE_TOKEN, GEMMA4_TURN_END, SPACE
-from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, NFC_KEY, TEMPLATE_KEY
+from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, NFC_KEY
 
 MAX_VOCAB_SIZE = 1 << 24
 
@@ -40,8 +40,7 @@ def to_gguf(folder: Path, vocab_size: int, notes: Notes) -> dict[str, Any]:
     else:
         writer.add_bpe(folder)
     writer.add_pairs()
-    writer.add_templates(read_templates(folder))
-    return writer.metadata
+    return keys.with_templates(writer.metadata, read_templates(folder))
 
 
 class _Writer:
@@ -122,14 +121,6 @@ class _Writer:
             self.notes.append(
                 f"GGUF cannot keep the separators {separators} between the texts of a pair."
             )
-
-    def add_templates(self, templates: dict[str, str]) -> None:
-        named = {keys.template_name(name): text for name, text in templates.items() if name}
-        if "default" in named:
-            self.metadata[TEMPLATE_KEY] = named.pop("default")
-        if named:
-            self.metadata |= {f"{TEMPLATE_KEY}.{name}": text for name, text in named.items()}
-            self.metadata["tokenizer.chat_templates"] = list(named)
 
     def _add_byte_level(self, normalizing: list[Step], splitting: list[Step]) -> None:
         if normalizing:

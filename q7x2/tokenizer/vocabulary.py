@@ -103,11 +103,7 @@ class Vocabulary:
 
         found = {role: token_id(metadata, name, len(self.tokens)) for role, name in ROLES.items()}
         self.roles = {role: token for role, token in found.items() if token is not None}
-        self.templates = {
-            key[len(TEMPLATE_KEY) + 1 :] or "default": scalar(metadata, key, str, "")
-            for key in metadata
-            if key == TEMPLATE_KEY or key.startswith(TEMPLATE_KEY + ".")
-        }
+        self.templates = templates_from_gguf(metadata)
         self.framing = self._framing(metadata)
         self.added = self._added(metadata)
 
@@ -274,6 +270,27 @@ _STOP_ROLES = {
     "fim_sep": ("<|file_sep|>",),
 }
 _STOP_NAMES = _ENDINGS.union(*_STOP_ROLES.values())
+
+
+def templates_from_gguf(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The chat templates by name."""
+    return {
+        key[len(TEMPLATE_KEY) + 1 :] or "default": scalar(metadata, key, str, "")
+        for key in metadata
+        if key == TEMPLATE_KEY or key.startswith(TEMPLATE_KEY + ".")
+    }
+
+
+def with_templates(metadata: Mapping[str, Any], templates: Mapping[str, str]) -> dict[str, Any]:
+    """The keys with these chat templates, if there are any, in place of all their own."""
+    keys = {k: x for k, x in metadata.items() if not (templates and k.startswith(TEMPLATE_KEY))}
+    named = {template_name(name): text for name, text in templates.items() if name}
+    if "default" in named:
+        keys[TEMPLATE_KEY] = named.pop("default")
+    if named:
+        keys |= {f"{TEMPLATE_KEY}.{name}": text for name, text in named.items()}
+        keys["tokenizer.chat_templates"] = list(named)
+    return keys
 
 
 def stop_tokens_from_gguf(metadata: Mapping[str, Any]) -> tuple[int, ...]:

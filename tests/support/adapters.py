@@ -12,13 +12,13 @@ from safetensors.numpy import load_file, save_file
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def train_with_peft(base, folder, tokens, *, vocab_size=None, **settings):
+def train_with_peft(base, folder, tokens, *, vocab_size=None, kind=None, **settings):
     """Save an adapter with random values. Returns peft's logits, once it has loaded that."""
     peft = pytest.importorskip("peft", reason="peft comes with the `oracles` extra")
 
     def load_base():
         options = {"dtype": torch.float32, "attn_implementation": "eager"}
-        model = transformers.AutoModelForCausalLM.from_pretrained(base, **options)
+        model = (kind or transformers.AutoModelForCausalLM).from_pretrained(base, **options)
         if vocab_size is not None:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         return model
@@ -32,6 +32,17 @@ def train_with_peft(base, folder, tokens, *, vocab_size=None, **settings):
                 tensor.add_(0.1 * torch.randn_like(tensor))
         trained.save_pretrained(folder)
         loaded = peft.PeftModel.from_pretrained(load_base(), folder)
+        return loaded(torch.tensor(tokens), use_cache=False).logits.numpy()
+
+
+def logits_in_peft(base, folder, tokens):
+    """Fails if peft finds a tensor missing."""
+    peft = pytest.importorskip("peft", reason="peft comes with the `oracles` extra")
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, **options)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        loaded = peft.PeftModel.from_pretrained(model, folder)
         return loaded(torch.tensor(tokens), use_cache=False).logits.numpy()
 
 

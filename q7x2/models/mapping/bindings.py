@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from q7x2.io.container import Container, StoredTensor
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.names import layer_of
 from q7x2.io.settings import Settings
-from q7x2.io.sources import check_is_model
+from q7x2.io.sources import PEFT_WEIGHTS, check_is_model
 from q7x2.io.spellings import Standard, standardized
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_tensors, spare_names
@@ -36,7 +37,6 @@ from q7x2.models.weights.tensor_spec import TensorSpec
 _TABLES = re.compile(r".*\brotary_emb\..*|.*\bembeddings\.(position|token_type)_ids")
 _CACHE_SCALES = re.compile(r".*\.self_attn\.(\w+\.)?(q|k|v|kv)_(scale|zero_point)")
 _ADAPTER_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\b|\.lora_magnitude_vector")
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _FAULTS_SHOWN = 3
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _VALUES_AT_A_TIME = 1 << 20
@@ -150,33 +150,34 @@ class Bindings(Generic[Spec]):
             self.problems.append(f"Tensor {name!r} has no place in a {kind}.")
 
 
-def bind(checkpoint: Checkpoint) -> Bindings[ModelSpec]:
-    """Wrong settings raise here, but wrong tensors only in `Bindings.complete`."""
+def bind(checkpoint: Checkpoint, pooled_as: Path | None = None) -> Bindings[ModelSpec]:
+    """Wrong settings raise here, but wrong tensors only in `Bindings.complete`.
+
+    `pooled_as` is an adapter's folder whose sentence-transformers files replace the model's.
+    """
     check_is_model(container := checkpoint.container)
     source, folder = standardized(container, checkpoint.tensors), container.folder
     if folder is None:
-        bindings = _bind_gguf(container, source)
+        bindings = _bind_gguf(container, source, pooled_as)
         listed = tokenizer.suppressed_tokens_from_gguf(container.metadata)
     else:
-        bindings = _bind_folder(container, source)
+        bindings = _bind_folder(container, source, pooled_as)
         listed = tokenizer.suppressed_tokens_from_folder(folder)
     suppressed = tuple(token for token in listed if token < bindings.spec.vocab_size)
     bindings.spec = replace(bindings.spec, suppressed_tokens=suppressed)
     bindings.skipped += source.beside
-    has_adapter = folder is not None and any((folder / name).is_file() for name in _ADAPTER_FILES)
-    if has_adapter:  # which transformers would apply
-        bindings.notes.append(
-            f"{folder} also holds a PEFT adapter, which is not applied unless the folder is given "
-            "with --lora too."
-        )
+    has_adapter = any(file.name == PEFT_WEIGHTS for file in container.files)
     for name in source.strays:
         bindings.add_unused(name, skipped=has_adapter and bool(_ADAPTER_FACTOR.search(name)))
     return bindings
 
 
-def _bind_gguf(container: Container, source: Standard) -> Bindings:
+def _bind_gguf(container: Container, source: Standard, pooled_as: Path | None) -> Bindings:
     origin, metadata, stored = container.origin, source.metadata, source.tensors
     family = family_of_gguf(metadata, origin)
+    if pooled_as is not None:
+        metadata = pooling.without_keys(family.settings(metadata, origin))
+        metadata |= pooling.keys(pooled_as, family.settings(metadata, origin))
     gguf = family.settings(metadata, origin)
     tokens, embedding = metadata.get("tokenizer.ggml.tokens"), stored.get("token_embd.weight")
     rows = embedding.shape[0] if embedding and embedding.shape else 1
@@ -211,13 +212,15 @@ def _bind_gguf(container: Container, source: Standard) -> Bindings:
     return bindings
 
 
-def _bind_folder(container: Container, source: Standard) -> Bindings:
+def _bind_folder(container: Container, source: Standard, pooled_as: Path | None) -> Bindings:
     origin = container.origin
     if not source.metadata:
         raise SourceError(f"{origin} has no config.json, which says what model its tensors form.")
     family, config = family_of_config(source.metadata, f"{origin}/config.json")
     metadata = family.metadata(config)
-    pooling_keys = pooling.keys(container.folder, family.settings(metadata, config.origin))
+    pooling_keys = pooling.keys(
+        pooled_as or container.folder, family.settings(metadata, config.origin)
+    )
     metadata |= pooling_keys
     is_tied = _is_tied(config, source.tensors, container, needs_head=not pooling_keys)
     rules = (*family.rules, *EXPERT_STACKS, *([_HEAD_AS_EMBEDDING] if is_tied else []))

@@ -63,6 +63,16 @@ def keys(folder: Path | None, gguf: Settings) -> dict[str, Any]:
     return {gguf.full_name(key): value for key, value in found.items() if value is not None}
 
 
+def has_files(folder: Path) -> bool:
+    return (folder / _MODULES).is_file()
+
+
+def without_keys(gguf: Settings) -> dict[str, Any]:
+    """A GGUF's keys without those that `keys` gives. A classifier keeps its type."""
+    stale = (_OWN,) if gguf.count(TYPE, 0, least=0) == RANK else (_OWN, gguf.full_name(TYPE))
+    return {key: value for key, value in gguf.values.items() if not key.startswith(stale)}
+
+
 def spec(gguf: Settings, has: Has, is_encoder: bool) -> Pooling | None:
     """A model's `Pooling`. An encoder always has one, and a decoder if it is an embedder."""
     number, unsupported = gguf.count(TYPE, 0, least=0), str(gguf.values.get(_UNSUPPORTED, ""))

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -97,11 +97,15 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Bindings[TowerSpec], tuple[Rul
     flags = {"clip.has_vision_encoder": True, "clip.use_gelu": True}
     keys = metadata | flags | family.metadata(config)
     spec = family.spec(family.settings(keys, vision.origin), lambda name: False)
-    # The tower's tensors are those under its outermost modules, such as `model.visual`.
-    roots = {rule.source.split(".")[1] for rule in family.rules}
-    names = {_WRAPPERS.sub("model.", name, count=1): name for name in checkpoint}
-    stored = _stored(checkpoint, {k: own for k, own in names.items() if k.split(".")[1] in roots})
+    stored = _stored(checkpoint, tower_names(checkpoint, family))
     return Bindings(origin, family, keys, spec, stored, notes=notes), family.rules
+
+
+def tower_names(names: Iterable[str], family: Family[TowerSpec]) -> dict[str, str]:
+    """The names under the tower's outermost modules, such as `model.visual`, by its table's."""
+    roots = {rule.source.split(".")[1] for rule in family.rules}
+    standard = {_WRAPPERS.sub("model.", name, count=1): name for name in names}
+    return {name: own for name, own in standard.items() if name.split(".")[1] in roots}
 
 
 def _stored(checkpoint: Checkpoint, own_names: dict[str, str]) -> Standard:

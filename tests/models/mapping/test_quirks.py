@@ -72,15 +72,15 @@ def test_integer_matrices_without_a_scheme_are_refused(dtype, folder_of, tmp_pat
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "weights.safetensors"])
-def test_an_adapter_beside_the_weights_is_named(weights, folder_of, tmp_path):
+def test_an_adapter_beside_the_weights_is_refused_until_one_is_chosen(weights, folder_of, tmp_path):
     folder = rewritten(folder_of("qwen2"), tmp_path / "model")
     (folder / "model.safetensors").rename(folder / weights)
     factor = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
     save_file({factor: np.ones((2, 64), "f4")}, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.warns(UserWarning, match="PEFT adapter|Left out") as heard:
-        q7x2.convert(folder, path := tmp_path / "model.gguf", "F32")
-    assert any("--lora" in str(warning.message) for warning in heard)
+    with pytest.raises(q7x2.ArgumentError, match=r"both .* with --lora too.* name their file"):
+        q7x2.load(folder)
+    q7x2.convert(folder / weights, path := tmp_path / "model.gguf", "F32")
     assert_same_model(path, folder_of("qwen2"))
 
 
