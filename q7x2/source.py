@@ -93,9 +93,13 @@ class Source:
 
     @cached_property
     def bindings(self) -> Bindings[ModelSpec]:
-        """The model as it is stored, with any faults. Of the adapter, only its pooling applies."""
+        """The model as it is stored, with any faults. It has the adapter's settings only."""
         bindings = bind(self.checkpoint, self.adapters_pooling)
         self._check_choice()
+        if self.adapters_folder:
+            spec, own = bindings.spec, tokenizer.suppressed_tokens_from_folder(self.adapters_folder)
+            suppressed = {*spec.suppressed_tokens, *(i for i in own if i < spec.vocab_size)}
+            bindings.spec = replace(spec, suppressed_tokens=tuple(sorted(suppressed)))
         self.note(*bindings.notes)
         return bindings
 
@@ -216,7 +220,8 @@ class Source:
         if self.adapters_tokenizer and not templates:
             templates = read_templates(own) if own else templates_from_gguf(self.gguf_keys)
         if folder := self.adapters_tokenizer or own:
-            found = tokenizer.from_folder(folder, notes, templates)
+            rows = self.spec.vocab_size if self.adapters_tokenizer else 0
+            found = tokenizer.from_folder(folder, notes, templates, rows)
         else:
             found = tokenizer.from_gguf(with_templates(self.gguf_keys, templates), notes)
         self.note(*notes)

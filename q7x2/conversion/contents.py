@@ -28,7 +28,7 @@ from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.vision.bindings import has_tower
 from q7x2.source import Source, files_of
 from q7x2.tokenizer.settings import read_templates
-from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, with_templates
+from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, SUPPRESSED_KEY, with_templates
 
 # llama.cpp refuses a model with "phi3" or "phi-3" in its name unless it has these tokens.
 _PHI3_TOKENS = frozenset({"<unk>", "<s>", "</s>", "<|endoftext|>"})
@@ -195,7 +195,7 @@ def with_merged_adapter(contents: Contents, source: Source) -> Contents:
 def _with_adapters_settings(
     keys: dict[str, Any], source: Source
 ) -> tuple[dict[str, Any], list[str]]:
-    """The keys with the templates, pooling and stop tokens that the adapter runs with.
+    """The keys with the templates, pooling, and stop and suppressed tokens of the adapter.
 
     The list has a sentence if llama.cpp would miss a stop token.
     """
@@ -209,6 +209,8 @@ def _with_adapters_settings(
             key: value for key, value in keys.items() if key in kept or key not in source.gguf_keys
         }
         keys |= {key: value for key, value in bound.values.items() if key not in kept}
+    if suppressed := source.bindings.spec.suppressed_tokens:
+        keys[SUPPRESSED_KEY] = np.array(suppressed, np.int32)
     plain = {key: plain_value(value) for key, value in keys.items()}
     known, rows = tokenizer.stop_tokens_from_gguf(plain), len(plain.get(GGML + "tokens", ()))
     missed = [i for i in source.stop_tokens if i not in known and i < rows]

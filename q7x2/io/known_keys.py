@@ -50,11 +50,11 @@ GENERATION_CONFIG = Keys()
 ADAPTER_CONFIG = Keys(
     applied=(
         *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "r"),
-        *("lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+        *("peft_version", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
         *("modules_to_save", "target_parameters", "trainable_token_indices", "ensure_weight_tying"),
     ),
     harmless=(
-        *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config"),
+        *("task_type", "auto_mapping", "inference_mode", "runtime_config"),
         # The saved tensors show what these chose.
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
         # Only for layers that no family has, or for a variant that another key switches on.

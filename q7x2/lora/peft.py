@@ -292,12 +292,14 @@ def _reordered(
     shape: tuple[int, ...] = (columns, rows) if pair.is_embedding else (rows, columns)
     if is_stack or inner != rank:
         shape = (inner // rank, *(shape[::-1] if rule.transposed else shape))
-    if is_stack and shape != wanted == (shape[0], shape[2], shape[1]):
+    is_swapped = is_stack and pair.may_be_swapped and not rule.transposed
+    is_swapped = is_swapped and wanted == (shape[0], shape[2], shape[1])
+    if is_swapped and shape == wanted:
         raise UnsupportedError(
-            f"The adapter's factors for the experts {name!r} have inputs and outputs swapped, as "
-            "older versions of PEFT saved them. Merge it with that version."
+            f"The adapter's {pair.a.sources[0]!r:.200} is for square experts, so nothing shows "
+            "which of PEFT's two layouts before 0.20 it has. Merge it with its own version."
         )
-    if shape != wanted:
+    if shape != wanted and not is_swapped:
         raise MisshapenError(f"its {name!r} has shape {shape}, and the model's {wanted}")
     if pair.magnitude is not None and pair.magnitude.shape != (rows,):
         raise MisshapenError(f"its {name!r} has {rows} outputs, but {pair.magnitude.shape} norms")
@@ -308,6 +310,7 @@ def _reordered(
         a, b = (b.T, a.T) if pair.is_embedding else (a, b)
         if is_stack:
             a, b = a.reshape(-1, rank, columns), np.moveaxis(b.reshape(rows, rank, -1), -1, 0)
+            a, b = (b.mT, a.mT) if is_swapped else (a, b)
         a, b = a if rule.columns is None else a[..., rule.columns(layer).index], b[..., picked, :]
         if not rule.by_head:
             return a, b
@@ -320,7 +323,7 @@ def _reordered(
         column = _finite(pair.magnitude)[picked].reshape(*expected.shape[:-2], -1, 1)
         return column.mT if pair.is_embedding or rule.transposed else column
 
-    return LowRank(expected.shape, rank, pair.scale, read, pair.magnitude and magnitude)
+    return LowRank(expected.shape, rank, pair.scale, read, magnitude if pair.magnitude else None)
 
 
 def _stacked(experts: list[LowRank | None], shape: tuple[int, ...]) -> LowRank:

@@ -28,6 +28,8 @@ _PART = re.compile(
     r"(.+)\.(?:lora_(A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_(delta))"
     r"(?:\.default)?(?:\.weight)?"
 )
+_UNSET: tuple[object, ...] = (False, "", [], {})
+_OLDER = re.compile(r"0\.1?\d\.")  # than 0.20
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # `re` has no time limit, so a pattern is judged by the ways in which it could backtrack.
 _WAYS = {r"\\d[*+]": 3, r"(?<!\\d)[*+]|\{": 30, r"\?": 2}
@@ -42,6 +44,7 @@ class Pair(NamedTuple):
 
     Attributes:
         magnitude: DoRA's norm for each output of the sum.
+        may_be_swapped: Older versions of PEFT took stacked experts' outputs for their inputs.
     """
 
     a: Tensor
@@ -50,6 +53,7 @@ class Pair(NamedTuple):
     scale: float
     is_embedding: bool
     magnitude: Tensor | None
+    may_be_swapped: bool
 
 
 class Rows(NamedTuple):
@@ -150,7 +154,7 @@ def _check_settings(config: Settings) -> None:
             f"{config.origin} has peft_type {kind.upper()!r:.40}, and not LORA. {MERGE_WITH_PEFT}"
         )
     # Any key of a newer PEFT may be another variant.
-    unknown = {key: (False, "", [], {}) for key in config.values if key not in ADAPTER_CONFIG}
+    unknown = {key: _UNSET for key in config.values if key not in ADAPTER_CONFIG}
     keys = ADAPTER_CONFIG._replace(refused={**ADAPTER_CONFIG.refused, **unknown})
     keys.check(config, MERGE_WITH_PEFT)
     if (start := config.values.get("init_lora_weights")) not in _PLAIN_STARTS:
@@ -218,7 +222,8 @@ def _pair(target: str, found: dict[str, Tensor], config: Settings) -> Pair:
             f"has use_dora {is_dora}, but {target!r:.200} has {has} lora_magnitude_vector"
         )
     divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
-    return Pair(a, b, rank, alpha / divisor, is_embedding, magnitude)
+    is_older = bool(_OLDER.match(config.text("peft_version", "0.0.0")))
+    return Pair(a, b, rank, alpha / divisor, is_embedding, magnitude, is_older)
 
 
 def _rows(module: str, values: Tensor, config: Settings) -> Rows:

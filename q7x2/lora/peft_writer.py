@@ -35,7 +35,8 @@ def write_peft(
         parts.setdefault((target, "embedding" if name == EMBEDDING else kind), []).append(pair)
 
     rank = min(change.rank for change in adapter.factors.values())
-    alpha, tensors, ranks, modules, parameters = adapter.alpha or rank, {}, {}, [], []
+    alpha, tensors, ranks = adapter.alpha or rank, dict[str, np.ndarray](), {}
+    modules, parameters = list[str](), list[str]()
     for (target, kind), pairs in parts.items():
         # Projections that transformers fuses become one, of the sum of their ranks.
         all_a, all_b = zip(*pairs, strict=True)

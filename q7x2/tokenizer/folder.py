@@ -15,11 +15,17 @@ from q7x2.tokenizer.templates import ChatTemplates
 _NO_ID = 2**32 - 1  # the largest id that `tokenizers` can hold, which no real token has
 
 
-def from_folder(folder: Path, notes: Notes, templates: dict[str, str] | None = None) -> Tokenizer:
-    """The tokenizer that a folder's files describe, with any other `templates` for its own."""
+def from_folder(
+    folder: Path, notes: Notes, templates: dict[str, str] | None = None, rows: int = 0
+) -> Tokenizer:
+    """The tokenizer that a folder's files describe.
+
+    An adapter's folder may take its `templates` from elsewhere, and does not state the `rows` that
+    its model's embedding is padded to.
+    """
     codec = FolderCodec(Settings(folder, notes))
     chat = ChatTemplates(templates or read_templates(folder), codec.role_names)
-    return Tokenizer(codec, codec.size, codec.framing, chat)
+    return Tokenizer(codec, max(codec.size, rows), codec.framing, chat)
 
 
 def stop_tokens_from_folder(folder: Path, notes: Notes) -> tuple[int, ...]:

@@ -121,6 +121,14 @@ def test_saving_takes_a_gguf_base_and_refuses_the_wrong_call(tiny_llama, tiny_ro
         adapter.save_peft(tmp_path / "a", base=gguf)
 
 
+def test_a_base_from_the_hub_is_named(tiny_llama, hub, tmp_path):
+    shutil.copytree(tiny_llama, hub.remote, dirs_exist_ok=True)
+    q7x2.Lora.init(q7x2.load(tiny_llama)).save_peft(tmp_path / "peft", base="owner/name")
+    config = json.loads((tmp_path / "peft/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == "owner/name"
+    assert "model.safetensors" not in hub.fetched
+
+
 @pytest.mark.parametrize("has_vocabulary", [False, True])
 @pytest.mark.parametrize("kind", ["folder", "gguf"])
 def test_templates_and_stop_tokens_apply_alike(kind, has_vocabulary, tiny_llama, tmp_path):
@@ -130,9 +138,9 @@ def test_templates_and_stop_tokens_apply_alike(kind, has_vocabulary, tiny_llama,
     (base / "additional_chat_templates/tool_use.jinja").write_text("The base's")
     write_adapter(base, peft)
     if has_vocabulary:
-        write_tiny_tokenizer(peft)
+        write_tiny_tokenizer(peft, 300)  # the embedding has 20 more rows
     (peft / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-    (peft / "generation_config.json").write_text('{"eos_token_id": 77}')
+    (peft / "generation_config.json").write_text('{"eos_token_id": 77, "suppress_tokens": [9]}')
     if kind == "gguf":
         (base,) = q7x2.convert(base, tmp_path / "base.gguf", "F32").files
     (path,) = q7x2.convert(base, tmp_path / "merged.gguf", "F32", lora=peft).files
@@ -140,6 +148,7 @@ def test_templates_and_stop_tokens_apply_alike(kind, has_vocabulary, tiny_llama,
     for source in (open_source(base, peft), open_source(path)):
         assert source.tokenizer.render_chat([{"role": "user", "content": "a"}]) == "Q: a"
         assert {70, 77} <= set(source.stop_tokens)
+        assert (source.spec.suppressed_tokens, source.tokenizer.vocab_size) == ((9,), 320)
 
 
 @pytest.mark.slow
@@ -291,6 +300,37 @@ def test_a_head_saved_beside_the_factors_reaches_llama_cpp(tiny_llama, tmp_path)
     q7x2.convert(tmp_path / "peft", adapter := tmp_path / "adapter.gguf")
     found = llama_cpp_logits(base, TOKENS, lora_path=str(adapter))
     assert relative_error(found, reference_logits(by_hand, TOKENS)) < 2e-3
+
+
+@pytest.mark.slow
+def test_stacked_experts_in_pefts_older_layout(base_of, tmp_path):
+    """From https://github.com/vllm-project/vllm/pull/52198, where their shapes stop the server."""
+
+    def swapped(tensors):
+        for first in [name for name in tensors if ".experts." in name and "lora_A" in name]:
+            a, b = tensors[first], tensors[second := first.replace("lora_A", "lora_B")]
+            count = open_source(base).bindings.tensors["blk.1.ffn_up_exps.weight"].shape[0]
+            tensors[first] = b.reshape(len(b), -1, count).T.reshape(-1, len(b)).copy()
+            tensors[second] = a.reshape(count, -1, a.shape[1]).T.reshape(a.shape[1], -1).copy()
+        return tensors
+
+    base, peft = base_of("mixtral"), tmp_path / "peft"
+    expected = train_with_peft(base, peft, TOKENS, target_modules=["w1", "w2", "w3"])
+    edit_adapter(peft, swapped)
+    config = json.loads((path := peft / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"peft_version": "0.18.1"}))
+    (path,) = q7x2.convert(base, tmp_path / "merged.gguf", "F32", lora=peft).files
+    assert relative_error(llama_cpp_logits(path, TOKENS), expected) < 2e-3
+
+
+@pytest.mark.slow
+def test_loading_never_rounds_dora_back_to_the_old_codes(tiny_llama, tmp_path):
+    train_with_peft(
+        tiny_llama, peft := tmp_path / "peft", TOKENS, target_modules=["v_proj"], **DORA
+    )
+    (base,) = q7x2.convert(tiny_llama, tmp_path / "base.gguf", "Q8_0").files
+    plain, rounded = (q7x2.load(open_source(base, peft), quant) for quant in (None, "Q8_0"))
+    assert plain.tensors() == rounded.tensors()
 
 
 def test_a_module_that_zero_3_left_empty_is_named(tiny_llama, tmp_path):
