@@ -27,6 +27,7 @@ from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import bind_tower
 from q7x2.models.vision.spec import TowerSpec
 from q7x2.tokenizer import Tokenizer
+from q7x2.tokenizer.folder import named_stop_tokens
 from q7x2.tokenizer.settings import Settings, configured_ids, read_templates
 from q7x2.tokenizer.vocabulary import templates_from_gguf, with_templates
 
@@ -196,6 +197,9 @@ class Source:
         ids = set() if own else set(tokenizer.stop_tokens_from_gguf(self.gguf_keys))
         for folder in filter(None, (own, self.adapters_tokenizer)):
             ids.update(tokenizer.stop_tokens_from_folder(folder, notes))
+        vocabulary = self.adapters_tokenizer or own
+        if self.lora and vocabulary and tokenizer.vocabulary_file(vocabulary):
+            ids.update(named_stop_tokens(vocabulary))  # as the merged file does
         if self.adapters_folder and not self.adapters_tokenizer:
             ids.update(self._stops_without_vocabulary(self.adapters_folder))
         self.note(*notes)

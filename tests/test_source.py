@@ -67,10 +67,12 @@ def test_an_adapters_tokenizer_and_stop_tokens_apply(tiny_llama, tmp_path):
         shutil.copy(file, peft)
     (peft / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     (peft / "generation_config.json").write_text(json.dumps({"eos_token_id": [77]}))
-    base, tuned = sources.open_source(tiny_llama), sources.open_source(tiny_llama, peft)
+    (path,) = q7x2.convert(tiny_llama, tmp_path / "base.gguf", "F32").files
+    as_gguf, tuned = sources.open_source(path), sources.open_source(tiny_llama, peft)
     ids = tuned.tokenizer.encode_chat([{"role": "user", "content": "a"}])
     assert tuned.tokenizer.decode(ids) == "Q: a"
-    assert set(q7x2.load(tuned).stop_tokens) == {*base.stop_tokens, 77} != set(base.stop_tokens)
+    assert set(q7x2.load(tuned).stop_tokens) == {*as_gguf.stop_tokens, 77}
+    assert 77 not in as_gguf.stop_tokens
 
 
 def test_a_batch_and_the_command_give_an_embedder_the_same_imatrix(tmp_path, monkeypatch):

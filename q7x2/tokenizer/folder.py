@@ -5,12 +5,14 @@ from pathlib import Path
 import tokenizers
 
 from q7x2.errors import Error, Notes, SourceError
+from q7x2.io.names import GGML
 from q7x2.tokenizer.files import read_backend, vocabulary_file
 from q7x2.tokenizer.interface import Framing, Tokenizer
 from q7x2.tokenizer.pipeline import PipelineCodec, blaming
 from q7x2.tokenizer.settings import Settings, configured_ids, model_configs, read_templates
 from q7x2.tokenizer.spelling import GEMMA4_TURN_END
 from q7x2.tokenizer.templates import ChatTemplates
+from q7x2.tokenizer.vocabulary import stop_tokens_from_gguf
 
 _NO_ID = 2**32 - 1  # the largest id that `tokenizers` can hold, which no real token has
 
@@ -44,6 +46,13 @@ def stop_tokens_from_folder(folder: Path, notes: Notes) -> tuple[int, ...]:
         except Error as error:  # a model whose tokenizer is unreadable still runs on ids
             notes.append(f"The tokenizer's EOS will not stop generation. {error}")
     return tuple(sorted(stops))
+
+
+def named_stop_tokens(folder: Path) -> tuple[int, ...]:
+    """The ids that would end generation in a GGUF of the folder's vocabulary, by name alone."""
+    names = {i: name for name, i in FolderCodec(Settings(folder, [])).ids.items()}
+    ids = sorted(names)
+    return tuple(ids[n] for n in stop_tokens_from_gguf({GGML + "tokens": [names[i] for i in ids]}))
 
 
 def suppressed_tokens_from_folder(folder: Path) -> tuple[int, ...]:

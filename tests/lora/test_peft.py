@@ -149,6 +149,7 @@ def test_templates_and_stop_tokens_apply_alike(kind, has_vocabulary, tiny_llama,
         assert source.tokenizer.render_chat([{"role": "user", "content": "a"}]) == "Q: a"
         assert {70, 77} <= set(source.stop_tokens)
         assert (source.spec.suppressed_tokens, source.tokenizer.vocab_size) == ((9,), 320)
+    assert open_source(base, peft).stop_tokens == open_source(path).stop_tokens
 
 
 @pytest.mark.slow
