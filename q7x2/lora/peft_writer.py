@@ -67,7 +67,9 @@ def write_peft(
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "rank_pattern": ranks,
         "target_modules": modules,
-    } | ({"target_parameters": parameters} if parameters else {})
+    }
+    if parameters:  # the version says which layout stacked experts' factors have
+        config |= {"target_parameters": parameters, "peft_version": "0.20.0"}
     infos = [TensorInfo(name, "F32", values.shape) for name, values in tensors.items()]
     with atomic_folder(path, overwrite=overwrite, inputs=stored.files) as folder:
         (folder / PEFT_CONFIG).write_bytes(json_bytes(config))

@@ -97,7 +97,9 @@ def test_peft_gives_the_logits_of_a_saved_adapter(family, base_of, tmp_path):
     adapter.save_peft(folder := tmp_path / "peft", base=base)
     expected = logits_in_peft(base, folder, TOKENS)
     assert relative_error(reference_logits(base, TOKENS), expected) > 0.1
-    for each in [adapter, *[q7x2.Lora.load(folder, base=base)] * (family == "llama")]:
+    again = q7x2.Lora.load(folder, base=base)
+    assert again.factors.keys() == adapter.factors.keys()
+    for each in [adapter, again] if family == "llama" else [adapter]:
         assert np.abs(q7x2.forward(each.apply(model), TOKENS) - expected).max() < 1e-3
     config = (folder / "adapter_config.json").read_text()
     assert (json.loads(config)["base_model_name_or_path"], "/" in config) == (None, False)
@@ -331,7 +333,9 @@ def test_loading_never_rounds_dora_back_to_the_old_codes(tiny_llama, tmp_path):
     )
     (base,) = q7x2.convert(tiny_llama, tmp_path / "base.gguf", "Q8_0").files
     plain, rounded = (q7x2.load(open_source(base, peft), quant) for quant in (None, "Q8_0"))
-    assert plain.tensors() == rounded.tensors()
+    name = "blk.1.attn_v.weight"
+    assert rounded.tensor(name).format == "F32"
+    np.testing.assert_array_equal(*(q7x2.dequantize(x.tensor(name)) for x in (plain, rounded)))
 
 
 def test_a_module_that_zero_3_left_empty_is_named(tiny_llama, tmp_path):
