@@ -81,14 +81,13 @@ TOKENIZER_CONFIG = Keys(
         *("added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space"),
         *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "split_special_tokens"),
         *("tokenizer_class", "model_input_names", "model_max_length", "truncation_side"),
-        *("chat_template", "chat_control_tokens", "legacy"),
+        *("chat_template", "chat_control_tokens", "legacy", "fix_mistral_regex"),
     ),
     harmless=(
         # Where the files were, and objects that only a program can pass.
         *("name_or_path", "processor_class", "backend", "files_loaded", "verbose", "tokenizer"),
         *("tokenizer_file", "vocab_file", "merges_file", "gguf_file", "tokenizer_object"),
         *("vocab", "merges", "unk_id", "model_specific_special_tokens", "max_len"),
-        "fix_mistral_regex",  # the tokenizer.json that is saved with it holds its effect
         # For padding, offsets and tidying decoded text, none of which changes an id.
         *("padding_side", "tokenizer_padding", "tokenizer_truncation", "trim_offsets", "errors"),
         "clean_up_tokenization_spaces",
@@ -147,7 +146,30 @@ GENERATION_CONFIG = Keys(
 
 
 # PEFT's adapter_config.json
-ADAPTER_CONFIG = Keys()
+ADAPTER_CONFIG = Keys(
+    applied=(
+        *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "r"),
+        *("peft_version", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+        *("modules_to_save", "target_parameters", "trainable_token_indices", "ensure_weight_tying"),
+    ),
+    harmless=(
+        *("task_type", "auto_mapping", "inference_mode", "runtime_config"),
+        # The saved tensors show what these chose.
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+        # Only for layers that no family has, or for a variant that another key switches on.
+        *("fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size"),
+        *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+        # Only for training. The last four are from early PEFT and from ms-swift.
+        *("lora_dropout", "merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    ),
+    refused=dict.fromkeys(
+        (
+            *("lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+            *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "velora_config"),
+        ),
+        (False, [], {}),
+    ),
+)
 
 
 # sentence-transformers' files

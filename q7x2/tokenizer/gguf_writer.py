@@ -23,7 +23,7 @@ from q7x2.tokenizer.folder import (
 from q7x2.tokenizer.pipeline import Step, steps
 from q7x2.tokenizer.settings import Settings, read_templates
 from q7x2.tokenizer.spelling import BYTE_TOKEN, GEMMA4_TURN_END, SPACE
-from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, NFC_KEY, TEMPLATE_KEY
+from q7x2.tokenizer.vocabulary import ENCODER_MODELS, EXTRA_STOPS_KEY, NFC_KEY
 
 MAX_VOCAB_SIZE = 1 << 24
 
@@ -50,8 +50,7 @@ def to_gguf(
     if writer.codec.splits_special:
         writer.metadata[keys.SPLIT_SPECIAL_KEY] = True
         notes.append("For split_special_tokens, call llama.cpp's tokenizer without parse_special.")
-    writer.add_templates(read_templates(folder))
-    return writer.metadata
+    return keys.with_templates(writer.metadata, read_templates(folder))
 
 
 class _Writer:
@@ -133,14 +132,6 @@ class _Writer:
             self.misread.append(
                 f"GGUF cannot keep the separators {separators} between the texts of a pair."
             )
-
-    def add_templates(self, templates: dict[str, str]) -> None:
-        named = {keys.template_name(name): text for name, text in templates.items() if name}
-        if "default" in named:
-            self.metadata[TEMPLATE_KEY] = named.pop("default")
-        if named:
-            self.metadata |= {f"{TEMPLATE_KEY}.{name}": text for name, text in named.items()}
-            self.metadata["tokenizer.chat_templates"] = list(named)
 
     def _add_byte_level(self, normalizing: list[Step], splitting: list[Step]) -> None:
         if normalizing:
