@@ -25,7 +25,7 @@ from q7x2.models.vision.spec import TowerSpec
 from q7x2.tokenizer import Tokenizer
 
 # The files beside the weights that settings, a tokenizer or a card are read from.
-_SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*")
+_SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*", "*_LogitScore/*")
 _SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", "vocab.txt", "README.md")
 
 
@@ -184,7 +184,8 @@ def files_of(container: Container) -> list[Path]:
     """The weights, and the settings, tokenizer and model card beside them."""
     folder = container.folder
     beside = [path for place in _SIDE_PLACES for path in folder.glob(place)] if folder else []
-    return [*container.files, *sorted(path for path in beside if path.name.endswith(_SIDE_FILES))]
+    settings = sorted(path for path in beside if path.name.endswith(_SIDE_FILES))
+    return [*container.files, *settings, *sorted(folder.glob("*_Dense/*") if folder else ())]
 
 
 def load_tokenizer(source: StrPath) -> Tokenizer:

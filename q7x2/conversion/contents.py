@@ -68,7 +68,16 @@ def read_contents(source: Source, in_mmproj: Collection[str] = ()) -> Contents:
     `in_mmproj` names the source's tensors that go into that file, and so are not lost.
     """
     folder = source.container.folder
-    return _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
+    contents = _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
+    return _with_pooling_checked(contents, source)
+
+
+def _with_pooling_checked(contents: Contents, source: Source) -> Contents:
+    """The contents, with what llama.cpp would do otherwise in embedding or reranking."""
+    contents.misread.extend(pooling.misread(contents.settings, contents.is_folder))
+    if contents.is_folder:
+        contents.notes.extend(pooling.left_to_caller(source.bindings.spec))
+    return contents
 
 
 def in_newer_layout(contents: Contents, source: Source, wanted: Collection[str] | None) -> Contents:
@@ -225,8 +234,7 @@ def _without_foreign_biases(bindings: Bindings) -> dict[str, Tensor]:
 
 def _differences_in_llama_cpp(bindings: Bindings) -> Iterator[str]:
     for key, value in bindings.metadata.items():
-        # llama.cpp never cuts a text, so it has no use for a limit.
-        if key.startswith("q7x2.") and key != pooling.MAX_LENGTH:
+        if key.startswith("q7x2.") and not key.startswith(pooling.OWN):
             yield (
                 f"GGUF has no key for one of this model's settings, so it is kept as {key} = "
                 f"{value}. q7x2 honours it; llama.cpp does not, and its output may differ."
@@ -235,9 +243,4 @@ def _differences_in_llama_cpp(bindings: Bindings) -> Iterator[str]:
     if not bindings.family.is_in_llama_cpp:
         yield (
             f"llama.cpp has no {spec.architecture} architecture, so this GGUF is for q7x2 alone."
-        )
-    elif spec.pooling and spec.pooling.labels and spec.encoder and spec.encoder.token_types > 1:
-        yield (
-            "llama.cpp gives both texts of a pair the first token type, so its scores for this "
-            "reranker will differ from the model's. q7x2 gives each its own."
         )

@@ -1,7 +1,9 @@
 """From texts to an embedder's vectors, or to a reranker's scores."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
 
 import jax
@@ -9,16 +11,17 @@ import numpy as np
 from jax import Array
 
 from q7x2 import xla
-from q7x2.errors import ArgumentError, UnsupportedError, warn
+from q7x2.errors import ArgumentError, SourceError, UnsupportedError, warn
 from q7x2.io.progress import progress_bar
 from q7x2.models.checks import check_model
 from q7x2.models.forward import run_model
+from q7x2.models.mapping.pooling import conversation
 from q7x2.models.model import Model, is_on_cpu
-from q7x2.models.spec import Pooling
+from q7x2.models.spec import ModelSpec, Pooling
 from q7x2.models.taps import Request
 from q7x2.quants.array import checked_ids
 from q7x2.tokenizer import Tokenizer
-from q7x2.tokenizer.interface import EncodedInput, encode_inputs
+from q7x2.tokenizer.interface import EncodedInput, encode_conversations, encode_inputs
 
 LEAST_LENGTH = 8
 # The tokens in a batch. A CPU is fastest while a batch's activations stay in its caches.
@@ -67,10 +70,10 @@ def rerank(
 ) -> np.ndarray:
     """Score how well each document answers a query, with a cross-encoder.
 
-    If a pair is too long for the model, the longer of its texts is cut, with a warning.
+    A pair that is too long for the model is cut, with a warning.
 
     Args:
-        model: An encoder with a classifier.
+        model: An encoder with a classifier, or a decoder with a score head, as Qwen3-Reranker.
         tokenizer: The model's tokenizer.
         query: The question.
         documents: A list of strings.
@@ -118,10 +121,10 @@ def _results(
     assert pooling is not None
     if pooling.unsupported:
         raise UnsupportedError(
-            f"This model's pooling needs {pooling.unsupported}, which q7x2 lacks."
+            f"This model's results need {pooling.unsupported}, so q7x2 cannot give them."
         )
     longest = min(pooling.max_length or spec.context_length, spec.context_length)
-    inputs = _encoded(tokenizer, pooling, texts, seconds, longest)
+    inputs = _encoded(tokenizer, spec, texts, seconds, longest)
     lengths = [len(each.ids) for each in inputs]
     budget = CPU_TOKENS if is_on_cpu(model) else ACCELERATOR_TOKENS
 
@@ -129,37 +132,67 @@ def _results(
         (indices, _run(model, [inputs[i] for i in indices], shape))
         for indices, shape in batches_by_length(lengths, budget, longest)
     )
-    results = np.empty((len(texts), pooling.labels or spec.width), np.float32)
+    width = pooling.labels - pooling.yes_no or (
+        pooling.dense[-1][0] if pooling.dense else spec.width
+    )
+    results = np.empty((len(texts), min(width, pooling.dimensions or width)), np.float32)
     with progress_bar("Encoding", len(texts), "texts", progress) as bar:
         # `pairwise` starts the next batch before this one is awaited, so the device never idles.
         for batch, _ in pairwise(chain(started, [None])):
             assert batch is not None
             indices, outputs = batch
             results[indices] = np.asarray(outputs)[: len(indices)]
+            if len(spoilt := indices[~np.isfinite(results[indices]).all(1)]):
+                raise SourceError(
+                    f"The model's output is not finite for the text at index {spoilt.min()}. Its "
+                    f"weights may be damaged, or too large for {model.dtype} activations."
+                )
             bar.update(len(indices))
     return results
 
 
 def _encoded(
-    tokenizer: Tokenizer, pooling: Pooling, texts: list[str], seconds: list[str] | None, most: int
+    tokenizer: Tokenizer, spec: ModelSpec, texts: list[str], seconds: list[str] | None, most: int
 ) -> list[EncodedInput]:
     """The ids of each text or pair, with its special tokens, cut to `most` of them."""
     if not isinstance(tokenizer, Tokenizer):
         raise ArgumentError(f"Expected a q7x2.Tokenizer, not {type(tokenizer).__name__}.")
-    texts = [pooling.prompt + text for text in texts]
+    pooling = spec.pooling
+    assert pooling is not None
+    prompt = pooling.prompt.lower() if pooling.lowercase else pooling.prompt
     if pooling.lowercase:
         texts, seconds = [text.lower() for text in texts], seconds and [s.lower() for s in seconds]
-    inputs = encode_inputs(tokenizer, texts, seconds, max_length=most)
-    if empty := [index for index, each in enumerate(inputs) if not each.ids]:
-        raise ArgumentError(
-            f"texts[{empty[0]}] has no tokens, and this model adds none of its own."
+    if pooling.chat or pooling.template:
+        inputs = encode_conversations(
+            tokenizer,
+            partial(conversation, pooling.chat or "flat", prompt if pooling.chat else ""),
+            zip(texts) if seconds is None else zip(texts, seconds, strict=True),
+            max_length=most,
+            add_generation_prompt=pooling.generation_prompt,
+            template=None if pooling.chat else _as_jinja(pooling.template),
         )
+    else:
+        texts, between = (
+            [prompt + text for text in texts],
+            None if spec.encoder else pooling.separators,
+        )
+        inputs = encode_inputs(tokenizer, texts, seconds, max_length=most, separators=between)
+    for ids, types, _ in inputs:
+        while len(ids) > 1 and ids[-1] == pooling.padding_id:
+            del ids[-1], types[-1]
     if cut := [index for index, each in enumerate(inputs) if each.is_truncated]:
         warn(
             f"Texts were cut to this model's limit of {most} tokens: {len(cut)} of {len(inputs)}, "
             f"the first at index {cut[0]}."
         )
     return inputs
+
+
+def _as_jinja(template: str) -> str:
+    """llama.cpp's template for a pair as a chat template, in which both texts stay text."""
+    slots = {"{query}": "messages[0].content", "{document}": "messages[1].content"}
+    parts = re.split(r"(\{query\}|\{document\})", template)
+    return "".join(f"{{{{ {slots.get(part, repr(part))} }}}}" for part in parts)
 
 
 def _run(model: Model, inputs: list[EncodedInput], shape: tuple[int, int]) -> Array:

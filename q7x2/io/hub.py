@@ -47,7 +47,8 @@ _SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)$")
 # The files besides the weights that a model needs: its settings, and its tokenizer and templates.
 _SETTINGS_FILE = re.compile(
     r"(?!tokenizer)\w*config\.json|modules\.json|config_sentence_transformers\.json|"
-    r"\d+_Pooling/config\.json|" + re.escape(model_files.INDEX)
+    r"sentence_xlm-roberta_config\.json|\d+_(Pooling|Dense|Normalize|LogitScore)/config\.json|"
+    r"\d+_Dense/model\.safetensors|" + re.escape(model_files.INDEX)
 )
 _TOKENIZER_FILE = re.compile(
     r"(tokenizer\w*config|tokenizer|tekken|vocab|added_tokens|special_tokens_map|chat_template)"

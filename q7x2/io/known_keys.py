@@ -50,5 +50,45 @@ GENERATION_CONFIG = Keys()
 ADAPTER_CONFIG = Keys()
 
 
-# sentence-transformers' files
-SENTENCE_CONFIG = Keys()
+# sentence-transformers' files: config_sentence_transformers.json, and each module's config
+SENTENCE_CONFIG = Keys(
+    applied=("prompts", "default_prompt_name", "truncate_dim"),
+    # `rerank` gives the logits before `activation_fn`, and the modules tell the `model_type`.
+    harmless=(
+        *("__version__", "model_type", "similarity_fn_name", "activation_fn"),
+        "keep_in_fp32_modules",
+    ),
+)
+_NO_OPTIONS = ({}, {"trust_remote_code": True}, {"trust_remote_code": False})
+SENTENCE_BODY_CONFIG = Keys(
+    applied=("max_seq_length", "do_lower_case", "modality_config", "processing_kwargs"),
+    # `modality_config` tells the first two. The last three are not for `encode` or `predict`.
+    harmless=(
+        *("transformer_task", "module_output_name", "unpad_inputs", "backend"),
+        *("query_length", "document_length", "query_expansion"),
+    ),
+    refused={
+        **dict.fromkeys(("model_args", "tokenizer_args", "config_args"), _NO_OPTIONS),
+        **dict.fromkeys(("model_kwargs", "processor_kwargs", "config_kwargs"), _NO_OPTIONS),
+        "tokenizer_name_or_path": (),
+    },
+)
+# These go on to transformers, which takes any name, so all others are refused.
+PROCESSING_KWARGS = Keys(
+    applied=("text.max_length", "chat_template.add_generation_prompt"),
+    harmless=("text.padding", "text.logits_to_keep", "common.return_tensors"),
+)
+POOLING_CONFIG = Keys(
+    applied=("pooling_mode", "include_prompt"),  # and the older flags, `pooling_mode_*`
+    harmless=("embedding_dimension", "word_embedding_dimension"),
+)
+NORMALIZE_CONFIG = Keys(
+    refused=dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+)
+DENSE_CONFIG = Keys(
+    applied=("in_features", "out_features", "bias", "activation_function"),
+    refused={**NORMALIZE_CONFIG.refused, "use_residual": (False,)},
+)
+LOGIT_SCORE_CONFIG = Keys(
+    applied=("true_token_id", "false_token_id"), refused={"module_input_name": ("causal_logits",)}
+)

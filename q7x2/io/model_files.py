@@ -1,5 +1,6 @@
 """Which of the files in a folder or a Hub repository hold a model's weights."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -8,9 +9,10 @@ from q7x2.errors import SourceError, UnsupportedError
 from q7x2.io.gguf.layout import SHARD_NAME
 from q7x2.io.paths import reading
 from q7x2.io.terminal import printable
-from q7x2.io.text import read_json
+from q7x2.io.text import parse_json, read_json, read_text
 
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # sentence-transformers' list
 
 _SINGLE = "model.safetensors"
 _NUMBERED = re.compile(r"(.*-)([0-9]{1,6})(-of-([0-9]{1,6})\.safetensors)")
@@ -27,6 +29,25 @@ _PART = re.compile(r"(?P<whole>.*\.gguf)(\.part\d+(of\d+)?|-split-[a-z]+)", re.I
 def file_names(folder: Path) -> list[str]:
     with reading(folder):
         return sorted(path.name for path in folder.iterdir())
+
+
+def listed_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each of sentence-transformers' modules, in order."""
+    if not os.path.isfile(path := folder / MODULES):  # noqa: PTH113 (it never raises)
+        return []
+    listed = parse_json(read_text(path), str(path), list)
+    try:
+        return [(each["type"].strip(), Path(each["path"]).name) for each in listed]
+    except (TypeError, KeyError, AttributeError):
+        raise SourceError(
+            f"{path} is not a list of modules, each with a type and a path."
+        ) from None
+
+
+def body_folder(folder: Path) -> Path:
+    """`folder`, or the subfolder where sentence-transformers' first versions put the model."""
+    first = next((name for _, name in listed_modules(folder)), "")
+    return folder / first if first.startswith("0_") and (folder / first).is_dir() else folder
 
 
 def safetensors_files(names: Collection[str]) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+DENSE, FIRST_DENSE = "dense_", 2  # sentence-transformers' Dense modules are `dense_2`, `dense_3`
 EXPERTS_SUFFIX = "_exps"
 GGML = "tokenizer.ggml."  # the prefix of a vocabulary's keys
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)", re.DOTALL)

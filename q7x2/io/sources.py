@@ -60,7 +60,7 @@ def locate(source: StrPath, *, weights: bool = True) -> Path:
         raise SourceError(f"{unreadable(path, error)}{_hub_hint(source)}") from None
     if path.is_dir() and model_files.has_only_gguf(names := model_files.file_names(path)):
         return path / model_files.only_gguf_model(model_files.gguf_models(names), str(path))[0]
-    return path
+    return model_files.body_folder(path)
 
 
 def is_gguf(path: Path) -> bool:

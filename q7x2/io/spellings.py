@@ -15,7 +15,7 @@ from q7x2.io.container import Container
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
 
-_MODEL, _HEAD = "model.", "lm_head."
+_MODEL, _HEAD, SCORE = "model.", "lm_head.", "score."
 # A path of modules with no number in it, which therefore does not lead into a layer.
 _PATH = r"(?:[A-Za-z_]\w*\.)*?"
 _IN_LAYERS = re.compile(rf"({_PATH})layers\.\d+\.")
@@ -78,6 +78,8 @@ def standardized(container: Container, tensors: dict[str, Tensor]) -> Standard:
         return Standard(container.metadata, text, own_names, other_heads, [])
 
     own_names = _with_standard_experts(text_model_names(tensors))
+    if is_sequence_classifier(Settings(container.metadata, f"{container.origin}/config.json")):
+        own_names |= {name: name for name in tensors if name.startswith(SCORE)}
     text = {new: tensors[old] for new, old in own_names.items()}
     if has_shifted_norms(text, container):
         text = _with_standard_norms(text)

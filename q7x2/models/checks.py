@@ -23,9 +23,11 @@ def check_model(model: Any) -> None:
 
 def check_decoder(model: Any) -> None:
     check_model(model)
-    if model.spec.encoder is not None:
+    is_encoder = not all(mixer.causal for mixer in model.spec.attentions)
+    if is_encoder or (model.spec.pooling and model.spec.pooling.labels):
+        kind = "an encoder" if is_encoder else "a reranker"
         raise ArgumentError(
-            f"This {model.spec.architecture} model is an encoder, which does not predict or write "
+            f"This {model.spec.architecture} model is {kind}, which does not predict or write "
             "text. Use embed or rerank."
         )
 

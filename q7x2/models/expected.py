@@ -1,8 +1,9 @@
 """The tensors that a spec calls for, under their GGUF names. Importing this needs no JAX."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
-from q7x2.io.names import in_layer
+from q7x2.io.names import DENSE, FIRST_DENSE, in_layer
 from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed, ropes
 from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs, norm, projection, projections
 
@@ -42,6 +43,9 @@ def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
         tensors |= projection("cls", spec.width, spec.width)
     if spec.pooling and spec.pooling.labels:
         tensors |= projection("cls.output", spec.pooling.labels, spec.width)
+    widths = [spec.width, *(width for width, _ in (spec.pooling.dense if spec.pooling else ()))]
+    for number, (inputs, outputs) in enumerate(pairwise(widths), FIRST_DENSE):
+        tensors |= projection(f"{DENSE}{number}", outputs, inputs)
     if side := spec.side_width * len(spec.layers):
         tensors["per_layer_token_embd.weight"] = TensorSpec((spec.vocab_size, side), is_matrix=True)
         tensors |= projection("per_layer_model_proj", side, spec.width)

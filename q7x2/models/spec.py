@@ -148,11 +148,19 @@ class Pooling:
 
     Attributes:
         mode: Take the `mean` of the tokens' final states, or that of the `first` or `last` token.
+        dense: The width and the activation of each projection that follows, as `(768, "tanh")`.
         normalize: Scale the vector to length one.
+        dimensions: Then keep only this many of its values.
         labels: If not 0, a classifier turns the vector into this many scores.
         has_pooler: A projection and a tanh come before the classifier.
+        yes_no: The two labels are yes and no, and the one score is their difference.
         max_length: Texts are cut to this many tokens; to the model's context if None.
-        prompt: Goes before every text.
+        prompt: Goes before every text, or with `chat` is the system message.
+        chat: Texts go into the chat template, with `flat` or `structured` content, if not empty.
+        generation_prompt: That template also opens the assistant's reply.
+        template: Without `chat`, a decoder reads a pair in this text's `{query}` and `{document}`.
+        separators: With neither, these ids go between the texts of a pair.
+        padding_id: A decoder's score is that of the last token that is not this one.
         lowercase: Texts are put in lower case first.
         unsupported: A step of the published model that q7x2 lacks, in words. Such a model gives
             its tokens' states, but no vectors.
@@ -164,11 +172,19 @@ class Pooling:
     """
 
     mode: Literal["mean", "first", "last"]
+    dense: tuple[tuple[int, str], ...] = ()
     normalize: bool = False
+    dimensions: int | None = None
     labels: int = 0
     has_pooler: bool = False
+    yes_no: bool = False
     max_length: int | None = None
     prompt: str = ""
+    chat: str = ""
+    generation_prompt: bool = False
+    template: str = ""
+    separators: tuple[int, ...] = ()
+    padding_id: int | None = None
     lowercase: bool = False
     unsupported: str = ""
 
@@ -178,10 +194,15 @@ def describe_pooling(spec: Pooling) -> str:
     steps = ["mean of the tokens" if spec.mode == "mean" else f"{spec.mode} token"]
     if spec.has_pooler:
         steps.append("pooler with tanh")
-    if spec.labels:
+    steps += [f"dense {activation} of width {width:,}" for width, activation in spec.dense]
+    if spec.yes_no:
+        steps.append("the log-odds of yes")
+    elif spec.labels:
         steps.append("one score" if spec.labels == 1 else f"{spec.labels:,} scores")
     if spec.normalize:
         steps.append("scaled to length one")
+    if spec.dimensions:
+        steps.append(f"cut to {spec.dimensions:,} values")
     return ", then ".join(steps)
 
 

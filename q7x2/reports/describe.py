@@ -173,7 +173,7 @@ def _bound_facts(
         if any(map(pattern.search, bindings.skipped))
     ]
     if bindings.spec.pooling and (step := bindings.spec.pooling.unsupported):
-        towers.append(f"It gives no vectors: its pooling needs {step}.")
+        towers.append(f"It gives no vectors or scores: they need {step}.")
     return facts | {
         "ready": not (bindings.faults or unusable),
         "missing": bindings.missing,

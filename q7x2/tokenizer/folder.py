@@ -113,6 +113,13 @@ class FolderCodec(PipelineCodec):
             return [], 0
         return between, pair.type_ids[second]
 
+    def between_texts(self) -> list[int]:
+        """Whatever the pipeline puts between the texts of a pair, as a decoder's may too."""
+        with blaming(self._origin):
+            ids = self.backend.post_process(_dummy_text(), _dummy_text()).ids
+            first, second = (place for place, i in enumerate(ids) if i == _NO_ID)
+        return ids[first + 1 : second]
+
     def _is_gemma4(self) -> bool:
         """Gemma 4 needs BOS, and llama.cpp always adds it, but its first tokenizers do not."""
         model_types = [str(config.get("model_type")) for config in model_configs(self._folder)]

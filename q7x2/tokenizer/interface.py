@@ -1,9 +1,13 @@
 """The public tokenizer, whatever it was read from, and the inputs that it makes for encoders."""
 
 import codecs
+import copy
+import dataclasses
+import functools
+import itertools
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from q7x2.errors import ArgumentError
@@ -261,6 +265,7 @@ def encode_inputs(
     seconds: Sequence[str] | None = None,
     *,
     max_length: int | None = None,
+    separators: Sequence[int] | None = None,
 ) -> list[EncodedInput]:
     """Encode texts or pairs as transformers does with `truncation="longest_first"`.
 
@@ -268,6 +273,7 @@ def encode_inputs(
         texts: The texts, or the first text of each pair.
         seconds: The second text of each pair.
         max_length: The most tokens in one input, the special ones included. None is no limit.
+        separators: The ids between the texts of a pair, for a decoder, whose tokenizer names none.
     """
     framing, texts = tokenizer.framing, _checked_texts(texts)
     if seconds is None:  # a text alone is a pair without a separator or a second text
@@ -276,6 +282,8 @@ def encode_inputs(
         raise ArgumentError(
             f"Pairs need as many second texts as first ones, not {len(seconds)} and {len(texts)}."
         )
+    elif separators is not None:
+        framing = framing._replace(separators=list(separators))
     elif not framing.separators:
         raise ArgumentError(
             "The tokenizer has no separator token, so it cannot encode a pair of texts. "
@@ -287,10 +295,66 @@ def encode_inputs(
             f"A length of {max_length} cannot hold the {special} special tokens of each input."
         )
     distinct = list(dict.fromkeys([*texts, *(seconds or ())]))  # a reranker's query is in each pair
-    ids = dict(zip(distinct, tokenizer.codec.encode_batch(distinct), strict=True))
+    parts = [shortened(tokenizer, text, room) for text in distinct]
+    ids = dict(zip(distinct, tokenizer.codec.encode_batch(parts), strict=True))
     if seconds is None:
         return [_pair(framing, ids[text], [], room) for text in texts]
-    return [_pair(framing, ids[a], ids[b], room) for a, b in zip(texts, seconds, strict=True)]
+    pairs = list(zip(texts, seconds, strict=True))
+    if room % 2:  # if both texts are too long, the longer gets the odd token, so count them all
+        long = {text for pair in pairs if min(len(ids[x]) for x in pair) > room for text in pair}
+        ids |= {text: tokenizer.codec.encode(text, True) for text in long}
+    return [_pair(framing, ids[first], ids[second], room) for first, second in pairs]
+
+
+def shortened(tokenizer: Tokenizer, text: str, tokens: int) -> str:
+    """Enough of a text that truncating it to `tokens` gives the same ids as for all of it."""
+    tokens += 256  # those next to the cut may differ
+    size = 8 * tokens
+    while size < len(text):
+        part = text[-size:] if tokenizer.framing.truncates_left else text[:size]
+        if len(tokenizer.encode(part, add_special=False)) > tokens:
+            return part
+        size *= 4
+    return text
+
+
+def encode_conversations(
+    tokenizer: Tokenizer,
+    converse: Callable[..., list[dict[str, Any]]],
+    inputs: Iterable[Sequence[str]],
+    *,
+    max_length: int,
+    add_generation_prompt: bool,
+    template: str | None = None,
+) -> list[EncodedInput]:
+    """Encode texts or pairs as sentence-transformers does: truncation keeps the template's end.
+
+    Args:
+        converse: Makes the messages from the texts of one input.
+        template: Jinja to use in place of the tokenizer's chat template.
+    """
+    own = copy.copy(tokenizer)
+    own.framing = framing = tokenizer.framing._replace(prefix=[])  # the template writes any BOS
+    if template is not None:
+        own._chat = dataclasses.replace(own._chat, sources={"default": template})  # noqa: SLF001
+
+    def encode(texts: Iterable[str]) -> list[int]:
+        return own.encode_chat(converse(*texts), add_generation_prompt=add_generation_prompt)
+
+    @functools.cache
+    def ending(count: int) -> list[int]:
+        first, second = (encode([filler] * count)[::-1] for filler in ("0", "1 2 3 4"))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+        return first[:shared][::-1][-max_length:]
+
+    def truncated(texts: Sequence[str]) -> EncodedInput:
+        ids = encode(shortened(tokenizer, text, max_length) for text in texts)
+        if is_truncated := len(ids) > max_length:
+            end = ending(len(texts))
+            ids = _truncated(framing, ids, max_length)[: max_length - len(end)] + end
+        return EncodedInput(ids, [0] * len(ids), is_truncated)
+
+    return list(map(truncated, inputs))
 
 
 def _checked_texts(texts: Sequence[str]) -> list[str]:

@@ -150,8 +150,8 @@ def test_a_decoder_embeds_by_its_last_token(tmp_path):
         assert_close(q7x2.embed_texts(*opened(source), texts), expected)
     with open_in_llama_cpp(path, embedding=True) as peer:
         assert_close(np.float32(peer.embed(texts, normalize=True)), expected, 1e-2)
-    with pytest.raises(q7x2.ArgumentError, match=r"texts\[1\] has no tokens"):
-        q7x2.embed_texts(*opened(folder), ["a", ""])
+    # As in sentence-transformers, a text without tokens gives zeros.
+    assert_close(q7x2.embed_texts(*opened(folder), ["", texts[1]]), expected * [[0], [1]])
 
 
 def test_forward_gives_states_and_taps_for_padded_rows_of_several_tiles(embedder):
@@ -180,7 +180,7 @@ def test_older_names_and_other_tasks_heads(embedder, tmp_path):
     folder = rewritten(embedder, tmp_path / "model", tensors=published)
     assert_same_model(folder, embedder)
     (folder / "modules.json").unlink()
-    path = converted(folder, tmp_path / "a.gguf", "normalize = False", "'classifier', 'cls'")
+    path = converted(folder, tmp_path / "a.gguf", "'classifier', 'cls'", "turn off the normalizing")
     assert q7x2.load(path).spec.pooling == q7x2.Pooling(mode="mean", normalize=False)
 
 
@@ -202,13 +202,21 @@ def test_sentence_transformers_settings_are_used(embedder, tmp_path):
 
 @pytest.mark.parametrize(
     ("mode", "further", "named"),
-    [("max_tokens", [], "pooling by max_tokens"), ("cls_token", ["Dense"], "a Dense module")],
+    [
+        ("max_tokens", [], "pooling by max_tokens"),
+        ("cls_token", ["Dense"], "weights of 2_Dense in safetensors"),
+        ("cls_token", ["LayerNorm"], "Pooling then LayerNorm"),
+    ],
 )
 def test_a_pooling_that_q7x2_lacks_gives_no_vectors(mode, further, named, embedder, tmp_path):
     folder = add_pooling(shutil.copytree(embedder, tmp_path / "model"), mode, *further)
     with pytest.raises(q7x2.UnsupportedError, match=named):
         q7x2.embed_texts(*opened(folder), TEXTS)
     assert named in q7x2.describe(folder).unsupported[0]
+    with pytest.raises(q7x2.UnsupportedError, match=f"{named}.*--q7x2-only"):
+        q7x2.convert(folder, tmp_path / "a.gguf", "F32")
+    with pytest.raises(q7x2.UnsupportedError, match=named):
+        write_folder(folder, tmp_path / "again", "float32")
 
 
 def test_wrong_uses_are_named(embedder, reranker):
@@ -243,9 +251,10 @@ def test_the_report_gives_the_layout_and_what_is_missing(reranker, tmp_path):
 
 
 def test_the_commands(embedder, reranker, tmp_path, capsys):
-    (tmp_path / "texts.txt").write_bytes(f"{TEXTS[2]}\r\n\r\n{TEXTS[3]}\r\n".encode("utf-8-sig"))
+    """A blank line gets a vector too, so that rows and lines stay aligned."""
+    (tmp_path / "texts.txt").write_bytes(f"\r\n{TEXTS[2]}\r\n{TEXTS[3]}\r\n".encode("utf-8-sig"))
     file = ["-f", str(tmp_path / "texts.txt"), "--json"]
-    assert main(["embed", str(embedder), "-p", TEXTS[0], "-p", "", *file]) == 0
+    assert main(["embed", str(embedder), "-p", TEXTS[0], *file]) == 0
     assert_close(np.float32(json.loads(capsys.readouterr().out)), unit(means(embedder, TEXTS)))
     documents = [part for document in DOCUMENTS for part in ("-p", document)]
     assert main(["rerank", str(reranker), "--query", QUERY, *documents, "--json"]) == 0

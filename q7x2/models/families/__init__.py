@@ -79,10 +79,6 @@ def family_of_config(values: Mapping[str, Any], origin: str) -> tuple[Family, Se
 
 def _check_runnable(config: Settings, family: Family) -> None:
     """Refuse the settings that transformers takes for any model, and that no table reads."""
-    if not (family.is_encoder or config.flag("is_causal", True)):
-        raise UnsupportedError(
-            f"{config.origin} describes an encoder, but its family is one of decoders."
-        )
     layers = config.section("per_layer_config")
     varied = {key for layer in layers.values for key in layers.section(layer).values}
     if unread := varied - set(family.per_layer_keys):

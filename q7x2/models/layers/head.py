@@ -1,8 +1,10 @@
 """What follows the layers: a decoder's logits, an encoder's states, or one result for each text."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from q7x2.io.names import DENSE, FIRST_DENSE
 from q7x2.models.layers.scope import Scope
 from q7x2.models.spec import ModelSpec, Pooling
 from q7x2.models.taps import Request, Taps
@@ -38,10 +40,11 @@ def head(
 
 def _pool(spec: Pooling, scope: Scope, states: Array) -> Array:
     """From final states `[B, T, width]` to float32 `[B, 1, width]`, or `[B, 1, labels]`."""
-    states, is_real = states.astype(jnp.float32), scope.mask[..., None]
+    is_real = scope.mask[..., None]
+    states = jnp.where(is_real, states.astype(jnp.float32), 0)  # a text without tokens gives zeros
     counts = is_real.sum(1, keepdims=True).clip(1)
     if spec.mode == "mean":
-        x = jnp.where(is_real, states, 0).sum(1, keepdims=True) / counts
+        x = states.sum(1, keepdims=True) / counts
     elif spec.mode == "last":
         x = jnp.take_along_axis(states, counts - 1, axis=1)
     else:
@@ -52,6 +55,11 @@ def _pool(spec: Pooling, scope: Scope, states: Array) -> Array:
         x = jnp.tanh(*scope.project(x, "cls"))
     if spec.labels:
         (x,) = scope.project(x, "cls.output")
+    if spec.yes_no:
+        x = x[..., :1] - x[..., 1:]
+    for number, (_, activation) in enumerate(spec.dense, FIRST_DENSE):
+        (x,) = scope.project(x, f"{DENSE}{number}")
+        x = x if activation == "identity" else getattr(jax.nn, activation)(x)
     if spec.normalize:
         x /= jnp.linalg.norm(x, axis=-1, keepdims=True).clip(_LEAST_NORM)
-    return x
+    return x[..., : spec.dimensions]

@@ -17,7 +17,7 @@ from q7x2.errors import Notes, SourceError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container, StoredTensor
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.names import layer_of
+from q7x2.io.names import DENSE, layer_of
 from q7x2.io.settings import Settings
 from q7x2.io.sources import check_is_model
 from q7x2.io.spellings import Standard, standardized
@@ -87,7 +87,8 @@ class Bindings(Generic[Spec]):
     def foreign_biases(self) -> list[str]:
         """Those that llama.cpp refuses in this architecture."""
         biases = (name for name in self.tensors if name.endswith(".bias"))
-        return [name for name in biases if name.split(".")[-2] not in self.family.biases]
+        foreign = (name for name in biases if name.split(".")[-2] not in self.family.biases)
+        return [name for name in foreign if not name.startswith(DENSE)]
 
     def complete(self) -> Self:
         """These bindings, unless they have faults."""
@@ -185,11 +186,6 @@ def _bind_gguf(container: Container, source: Standard) -> Bindings:
     )
     spec = replace(_spec(family, gguf, stored.__contains__), rebalancing=mark_of(metadata))
     bindings = Bindings(origin, family, metadata, spec, source)
-    if spec.pooling and spec.pooling.labels and not spec.pooling.has_pooler:
-        bindings.notes.append(
-            f"{origin} has a classifier but no pooler, which llama.cpp's converter drops "
-            "from BERT rerankers. Its scores are not the model's. Convert the model's folder."
-        )
 
     tensor_specs, spare = expected_tensors(bindings.spec), spare_names(bindings.spec)
     older = Translator(family.older_gguf_rules, stored, {})
@@ -212,16 +208,21 @@ def _bind_gguf(container: Container, source: Standard) -> Bindings:
 
 
 def _bind_folder(container: Container, source: Standard) -> Bindings:
+    assert container.folder is not None
     origin = container.origin
     if not source.metadata:
         raise SourceError(f"{origin} has no config.json, which says what model its tensors form.")
     family, config = family_of_config(source.metadata, f"{origin}/config.json")
     metadata = family.metadata(config)
-    pooling_keys = pooling.keys(container.folder, family.settings(metadata, config.origin))
-    metadata |= pooling_keys
+    gguf = family.settings(metadata, config.origin)  # it sees the keys that are added below
+    if not family.is_encoder:
+        metadata |= pooling.decoder_keys(config, gguf)
+    metadata |= (pooling_keys := pooling.keys(container.folder, gguf))
     is_tied = _is_tied(config, source.tensors, container, needs_head=not pooling_keys)
-    rules = (*family.rules, *EXPERT_STACKS, *([_HEAD_AS_EMBEDDING] if is_tied else []))
-    translator = Translator(rules, source.tensors, family.generated(config))
+    head = source.tensors.get(_HEAD) or source.tensors.get(_EMBEDDING)
+    pooled, last_rules = pooling.tensors(container.folder, gguf, source.tensors, head)
+    rules = (*family.rules, *EXPERT_STACKS, *last_rules, *([_HEAD_AS_EMBEDDING] if is_tied else []))
+    translator = Translator(rules, source.tensors | pooled, family.generated(config))
     promises = family.promised(config)
 
     def is_promised(name: str) -> bool:
@@ -230,7 +231,6 @@ def _bind_folder(container: Container, source: Standard) -> Bindings:
     def has(name: str) -> bool:
         return not is_tied if name == "output.weight" else translator.has(name) or is_promised(name)
 
-    gguf = family.settings(metadata, config.origin)
     bindings = Bindings(origin, family, metadata, _spec(family, gguf, has), source)
     for name, tensor_spec in expected_tensors(bindings.spec).items():
         is_required = tensor_spec.required or is_promised(name)
@@ -239,7 +239,7 @@ def _bind_folder(container: Container, source: Standard) -> Bindings:
     spare = translator.sources_of(spare_names(bindings.spec) + unused_head)
     in_drafts = set(drafts.trailing(source.tensors, len(bindings.spec.layers)))
     for name in translator.unused():
-        own_name = source.own_names[name]
+        own_name = source.own_names.get(name, name)
         bindings.add_unused(own_name, skipped=name in in_drafts, redundant=name in spare)
     return bindings
 

@@ -5,6 +5,7 @@ where a layer is being built. `features` go to the spec's constructor.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -212,6 +213,17 @@ def layer(gguf: Settings, has: Has, mixer: Any, **features: Any) -> LayerSpec:
     return LayerSpec(gguf.count("embedding_length"), mixer, norm_eps=eps, **features)
 
 
+def _bidirectional(layer: LayerSpec, gguf: Settings) -> LayerSpec:
+    """Tools disagree on how far a sliding window reaches in both directions."""
+    mixer = layer.mixer
+    if not isinstance(mixer, Attention) or (mixer.window or 1 << 31) < gguf.count("context_length"):
+        raise UnsupportedError(
+            f"{gguf.origin} makes a decoder bidirectional, which q7x2 runs only if every layer has "
+            "ordinary attention without a sliding window."
+        )
+    return replace(layer, mixer=replace(mixer, causal=False, window=None))
+
+
 def model(
     gguf: Settings, has: Has, layer_spec: Callable[[Settings, Has], LayerSpec], **features: Any
 ) -> ModelSpec:
@@ -221,15 +233,16 @@ def model(
     """
     count = gguf.count("block_count") - gguf.count("nextn_predict_layers", 0, least=0)
     is_decoder = "encoder" not in features
+    layers = tuple(
+        layer_spec(gguf.at(number), has) for number in range(_checked_depth(gguf, count))
+    )
     if is_decoder and not gguf.flag("attention.causal", True):
-        raise UnsupportedError(
-            f"{gguf.origin} holds an encoder, but its family is one of decoders."
-        )
+        layers = tuple(_bidirectional(layer, gguf) for layer in layers)
     return ModelSpec(
         gguf.prefix.removesuffix("."),
         gguf.count("vocab_size"),
         gguf.count("context_length"),
-        tuple(layer_spec(gguf.at(number), has) for number in range(_checked_depth(gguf, count))),
+        layers,
         tied=is_decoder and not has("output.weight"),
         **features,
     )

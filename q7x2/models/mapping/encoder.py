@@ -21,7 +21,6 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
-_MAX_LABELS = 1 << 20  # keeps a damaged count from filling memory
 
 # transformers' defaults for keys that a config.json may lack.
 DEFAULTS: dict[str, Any] = {
@@ -79,14 +78,8 @@ def derived_keys(config: Settings, **required: str | bool) -> dict[str, Any]:
         _ACTIVATION: None if activation == "gelu" else activation,
     }
     if is_sequence_classifier(config):
-        keys |= {pooling.TYPE: pooling.RANK, pooling.LABELS: _labels(config)}
+        keys |= {pooling.TYPE: pooling.RANK, pooling.LABELS: pooling.labels(config)}
     return keys
-
-
-def _labels(config: Settings) -> list[str]:
-    names = config.section("id2label").values
-    count = len(names) or min(config.count("num_labels", 2), _MAX_LABELS)
-    return [str(names.get(str(i), f"LABEL_{i}")) for i in range(count)]
 
 
 def promised(config: Settings, *projections: str) -> list[str]:

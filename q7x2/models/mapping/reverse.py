@@ -13,7 +13,7 @@ from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.families import family_of_config
-from q7x2.models.mapping import rope
+from q7x2.models.mapping import pooling, rope
 from q7x2.models.mapping.family import Family, Rule
 from q7x2.models.mapping.translation import candidates, layer_spec_of, row_axis, source_shape
 from q7x2.models.spec import LayerSpec, ModelSpec
@@ -52,6 +52,7 @@ def config_of(
     if mixers := spec.attentions:
         mixer = next((each for each in reversed(mixers) if each.window is None), mixers[-1])
         config |= {"num_key_value_heads": mixer.kv_heads, "head_dim": mixer.head_dim}
+        config |= {} if mixer.causal or family.is_encoder else {"is_causal": False}
         if mixer.rope is not None:
             config |= rope.config(mixer.rope, mixer.head_dim, divisors)
     config = family.config(spec, config)
@@ -74,6 +75,8 @@ def _lost(
     """Translate `config` to a spec again, and name each setting that comes out differently."""
     family, settings = family_of_config(config, f"The config.json for {origin}")
     gguf = family.settings(family.metadata(settings), settings.origin)
+    if not family.is_encoder:
+        gguf = gguf.over(pooling.decoder_keys(settings, gguf))
     again = family.spec(gguf, tensors.__contains__)
     # These are in other files than config.json.
     again = replace(again, suppressed_tokens=spec.suppressed_tokens, pooling=spec.pooling)

@@ -226,7 +226,7 @@ def test_a_misshapen_or_unexpected_tensor_is_named(tensor, stored_as, message, f
         ("gemma3", {"num_hidden_layers": 10**9}, q7x2.SourceError, "1 to 4096"),
         ("gemma3", {"layer_types": [LOCAL]}, q7x2.SourceError, "no entry for layer 1"),
         ("gemma4", {"num_kv_shared_layers": 5}, q7x2.SourceError, "no earlier layer"),
-        ("qwen3", {"is_causal": False}, q7x2.UnsupportedError, "encoder"),
+        ("lfm2", {"is_causal": False}, q7x2.UnsupportedError, "bidirectional"),
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, q7x2.UnsupportedError, "eps"),
         ("granite", {"mlp_bias": True}, q7x2.SourceError, "gate_proj.bias' is missing"),
         ("gpt_oss", {"swiglu_limit": 5.0}, q7x2.UnsupportedError, "swiglu_limit"),
