@@ -110,6 +110,11 @@ class Source:
         if adapter.architecture != (own := keys.get("general.architecture")):
             evidence = f"it is a {adapter.architecture:.60}, not a {own}"
             raise for_another_model(adapter.origin, evidence)
+        if keys.get(f"{own}.classifier.output_labels") and HEAD in adapter.factors | adapter.whole:
+            raise SourceError(
+                f"{adapter.origin} changes the head that this reranker's scores are read from. "
+                "Save PEFT's merge_and_unload(), and use that folder."
+            )
         if adapter.whole:
             self._check_resizing(adapter, self.bindings.tensors)
         self.note(*adapter.notes)

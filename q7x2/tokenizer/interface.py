@@ -1,7 +1,6 @@
 """The public tokenizer, whatever it was read from, and the inputs that it makes for encoders."""
 
 import codecs
-import copy
 import dataclasses
 import functools
 import itertools
@@ -333,10 +332,10 @@ def encode_conversations(
         converse: Makes the messages from the texts of one input.
         template: Jinja to use in place of the tokenizer's chat template.
     """
-    own = copy.copy(tokenizer)
-    own.framing = framing = tokenizer.framing._replace(prefix=[])  # the template writes any BOS
-    if template is not None:
-        own._chat = dataclasses.replace(own._chat, sources={"default": template})  # noqa: SLF001
+    framing = tokenizer.framing._replace(prefix=[])  # the template writes any BOS
+    chat = tokenizer._chat  # noqa: SLF001
+    chat = chat if template is None else dataclasses.replace(chat, sources={"default": template})
+    own = Tokenizer(tokenizer.codec, tokenizer.vocab_size, framing, chat)
 
     def encode(texts: Iterable[str]) -> list[int]:
         return own.encode_chat(converse(*texts), add_generation_prompt=add_generation_prompt)

@@ -239,6 +239,15 @@ def test_qwen3_reranker(qwen3_reranker):
     )
 
 
+def test_an_adapter_on_a_rerankers_head_is_refused(qwen3_reranker, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = transformers.AutoModelForCausalLM.from_pretrained(qwen3_reranker)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["lm_head"]))
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(q7x2.SourceError, match="changes the head"):
+        q7x2.convert(qwen3_reranker, tmp_path / "a.gguf", "F32", lora=tmp_path)
+
+
 def llama_cpp_score(path, ids):
     """The log-odds of its probability."""
     llama_cpp = pytest.importorskip("llama_cpp")
@@ -332,10 +341,10 @@ def test_only_what_is_needed_is_tokenized(side, bert, tmp_path, monkeypatch):
     folder = shutil.copytree(bert, tmp_path / "m")
     edit(folder / "tokenizer_config.json", truncation_side=side)
     theirs, ours = transformers.AutoTokenizer.from_pretrained(folder), q7x2.load_tokenizer(folder)
-    long, sparse = "the dog naps, too. " * 400, f"a{' ' * 9000}cat " * 5
+    long, sparse = "the dog naps, too. " * 200, f"a{' ' * 9000}cat " * 5
     for pair in ([long], None), ([sparse], None), (["a"], [long]), ([long + "a"], [long]):
-        expected = theirs(*pair, truncation=True, max_length=24).input_ids
-        assert [each.ids for each in encode_inputs(ours, *pair, max_length=24)] == expected
+        expected = theirs(*pair, truncation=True, max_length=124).input_ids
+        assert [each.ids for each in encode_inputs(ours, *pair, max_length=124)] == expected
 
     sizes, model = [], q7x2.load(folder)
     one, many = ours.codec.encode, ours.codec.encode_batch
@@ -343,7 +352,7 @@ def test_only_what_is_needed_is_tokenized(side, bert, tmp_path, monkeypatch):
         ours.codec, "encode", lambda x, *rest: sizes.append(len(x)) or one(x, *rest)
     )
     monkeypatch.setattr(ours.codec, "encode_batch", lambda x: sizes.extend(map(len, x)) or many(x))
-    found = q7x2.embed_texts(model, ours, [long * 1400])
+    found = q7x2.embed_texts(model, ours, [long * 2800])
     assert sum(sizes) < 10_000
     assert_close(found, their_vectors(folder, [long]))
 
