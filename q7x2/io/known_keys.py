@@ -59,7 +59,7 @@ SENTENCE_CONFIG = Keys(
         "keep_in_fp32_modules",
     ),
 )
-_NO_OPTIONS = ({}, {"trust_remote_code": True}, {"trust_remote_code": False})
+_NO_OPTIONS: tuple[Any, ...] = ({}, {"trust_remote_code": True}, {"trust_remote_code": False})
 SENTENCE_BODY_CONFIG = Keys(
     applied=("max_seq_length", "do_lower_case", "modality_config", "processing_kwargs"),
     # `modality_config` tells the first two. The last three are not for `encode` or `predict`.
