@@ -32,7 +32,7 @@ from q7x2.tokenizer.settings import Settings, configured_ids, read_templates
 from q7x2.tokenizer.vocabulary import templates_from_gguf, with_templates
 
 # The files beside the weights that settings, a tokenizer or a card are read from.
-_SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*")
+_SIDE_PLACES = ("*", "additional_chat_templates/*", "*_Pooling/*", "*_LogitScore/*")
 _SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", "vocab.txt", "README.md")
 
 
@@ -149,6 +149,11 @@ class Source:
         if adapter.architecture != (own := keys.get("general.architecture")):
             evidence = f"it is a {adapter.architecture:.60}, not a {own}"
             raise for_another_model(adapter.origin, evidence)
+        if keys.get(f"{own}.classifier.output_labels") and HEAD in adapter.factors | adapter.whole:
+            raise SourceError(
+                f"{adapter.origin} changes the head that this reranker's scores are read from. "
+                "Save PEFT's merge_and_unload(), and use that folder."
+            )
         if adapter.whole:
             self._check_resizing(adapter, self.bindings.tensors)
         self.note(*adapter.notes)
@@ -260,7 +265,8 @@ def files_of(container: Container) -> list[Path]:
     """The weights, and the settings, tokenizer and model card beside them."""
     folder = container.folder
     beside = [path for place in _SIDE_PLACES for path in folder.glob(place)] if folder else []
-    return [*container.files, *sorted(path for path in beside if path.name.endswith(_SIDE_FILES))]
+    settings = sorted(path for path in beside if path.name.endswith(_SIDE_FILES))
+    return [*container.files, *settings, *sorted(folder.glob("*_Dense/*") if folder else ())]
 
 
 def load_tokenizer(source: StrPath) -> Tokenizer:

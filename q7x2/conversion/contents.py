@@ -1,7 +1,7 @@
 """What a GGUF of a source holds: keys and unread tensors, with any adapter merged in."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,16 @@ def read_contents(source: Source, in_mmproj: Collection[str] = ()) -> Contents:
     `in_mmproj` names the source's tensors that go into that file, and so are not lost.
     """
     folder = source.container.folder
-    return _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
+    contents = _of_gguf(source) if folder is None else _of_folder(source, folder, in_mmproj)
+    return _with_pooling_checked(contents, source)
+
+
+def _with_pooling_checked(contents: Contents, source: Source) -> Contents:
+    """The contents, with what llama.cpp would do otherwise in embedding or reranking."""
+    contents.misread.extend(pooling.misread(contents.settings, contents.is_folder))
+    if contents.is_folder:
+        contents.notes.extend(pooling.left_to_caller(source.bindings.spec))
+    return contents
 
 
 def in_newer_layout(contents: Contents, source: Source, wanted: Collection[str] | None) -> Contents:
@@ -163,7 +172,7 @@ def _of_folder(source: Source, folder: Path, in_mmproj: Collection[str]) -> Cont
     if not _PHI3_TOKENS.issubset(metadata["tokenizer.ggml.tokens"]):
         metadata["general.name"] = re.sub("(?i)(phi)-?3", r"\1 3", metadata["general.name"])
     remedy = _KEEP_TOWER if has_tower(source.container) and not in_mmproj else ""
-    notes += [*_differences_in_llama_cpp(bindings), *bindings.left_out(in_mmproj, remedy)]
+    notes += bindings.left_out(in_mmproj, remedy)
     return Contents(metadata, bindings.metadata, tensors, True, notes, misread=misread)
 
 
@@ -243,19 +252,3 @@ def _with_drafts(bindings: Bindings, source: Source, notes: Notes) -> Bindings:
         tensors=bindings.tensors | found.tensors,
         skipped=[name for name in bindings.skipped if name not in found.taken],
     )
-
-
-def _differences_in_llama_cpp(bindings: Bindings) -> Iterator[str]:
-    for key, value in bindings.metadata.items():
-        # llama.cpp never cuts a text, so it has no use for a limit.
-        if key.startswith("q7x2.embedding.") and key != pooling.MAX_LENGTH:
-            yield (
-                f"GGUF has no key for one of this model's settings, so it is kept as {key} = "
-                f"{value}. q7x2 honours it; llama.cpp does not, and its output may differ."
-            )
-    spec = bindings.spec
-    if spec.pooling and spec.pooling.labels and spec.encoder and spec.encoder.token_types > 1:
-        yield (
-            "llama.cpp gives both texts of a pair the first token type, so its scores for this "
-            "reranker will differ from the model's. q7x2 gives each its own."
-        )
