@@ -1,5 +1,6 @@
 """Natively compiled llama.cpp (`pip install llama-cpp-python`), as a rival and as a judge."""
 
+import ctypes
 import os
 import time
 
@@ -39,6 +40,13 @@ class Peer:
         llama_cpp.llama_free(self.context)
         llama_cpp.llama_model_free(self.model)
 
+    def add_adapter(self, path):
+        adapter = llama_cpp.llama_adapter_lora_init(self.model, os.fsencode(path))
+        adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(adapter)
+        scales = (ctypes.c_float * 1)(1)
+        if not adapter or llama_cpp.llama_set_adapters_lora(self.context, adapters, 1, scales):
+            raise SystemExit(f"llama.cpp cannot load {path}")
+
     def reset(self):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
         self.length = 0
@@ -63,9 +71,9 @@ class Peer:
             self.step(rows)
         return time.perf_counter() - start
 
-    def log_probabilities(self, chunk):
-        """At the positions that llama-perplexity scores: the second half, without the last."""
-        scored = len(chunk) - len(chunk) // 2
+    def log_probabilities(self, chunk, scored=None):
+        """At the last `scored` positions but the very last. llama-perplexity scores half."""
+        scored = scored or len(chunk) - len(chunk) // 2
         self.reset().step([np.asarray(chunk).tolist()], scored)
         size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), (scored, size))

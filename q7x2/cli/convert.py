@@ -147,6 +147,8 @@ def _show_result(result: "q7x2.Conversion", is_dry_run: bool) -> None:
         f"{'Would write' if is_dry_run else 'Wrote'} {files}: {result.size} bytes "
         f"({result.size / 1e6:,.1f} MB), {result.bits_per_weight:.2f} bits per weight"
     )
+    if result.change_kept is not None:
+        common.show(f"Share of the adapter's change that survived: {result.change_kept:.1%}")
     if result.kl_divergence is not None:
         common.show(f"KL divergence on held-out tokens: {result.kl_divergence:.4f}")
     if result.output_error is not None:

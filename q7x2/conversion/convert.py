@@ -162,6 +162,7 @@ def _convert(inputs: Inputs, calibration: Calibration | None) -> Conversion:
     shards, tensors = plan.shards() + tower_files, plan.tensors | tower_tensors
     write_files(shards, tensors, options.overwrite, inputs.files, options.progress)
     scores = calibration.score(result.files[0]) if options.is_calibrated else {}
+    result = replace(result, change_kept=plan.rounding.share)
     return replace(result, peak_memory=None, disk_space=None, download=None, **scores)
 
 

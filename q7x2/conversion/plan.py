@@ -1,9 +1,10 @@
 """Deciding all that a conversion will write: keys, formats, files and their sizes."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gguf
@@ -32,7 +33,9 @@ from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.writer import Shard
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
+from q7x2.lora.rounding import Rounding
 from q7x2.models.recipes import RECIPES, Recipe
+from q7x2.quants.formats.table import byte_count
 
 _FILE_TYPE = "general.file_type"
 # How the keys start that say how a file's tensors were made.
@@ -53,7 +56,9 @@ class Plan:
         metadata: The keys of the GGUF.
         tensors: In their new formats. Each is quantized only when it is read.
         fallbacks: The format that was wanted for each tensor whose rows do not fit it.
-        on_grid: The tensors that keep a trained grid, and so are not to be rounded again.
+        on_grid: The tensors that keep a trained grid or an adapter's change, and so are not to be
+            rounded again.
+        rounding: Of the tensors that an adapter changes.
     """
 
     options: Options
@@ -62,6 +67,7 @@ class Plan:
     fallbacks: dict[str, str]
     on_grid: tuple[str, ...] = ()
     notes: Sequence[str] = ()
+    rounding: Rounding = field(default_factory=Rounding)
 
     def shards(self) -> list[Shard]:
         limits = {
@@ -85,7 +91,7 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     importance = None if imatrix is None else fitted_importance(imatrix, tensors)
     is_guess = options.size is not None and calibration is None
     seeks_grids = read and not is_guess and only not in (*FLOAT_FORMATS, "Q8_0")
-    grids = trained_grids(tensors) if seeks_grids else {}
+    grids = trained_grids(tensors | contents.unmerged) if seeks_grids else {}
     usable = {} if options.rebalance else grids
     choices = choose(tensors, inputs, metadata, calibration, usable, notes)
     choices = sparing_drafts(tensors, choices, importance)
@@ -94,6 +100,9 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     formats = storable_formats(tensors, choices)
     converted = encoded_tensors(tensors, formats, notes, importance, options.allow_requantize)
     on_grid = {name: each for name, each in usable.items() if formats[name] == GRID_FORMAT}
+    rounding = Rounding()
+    merges = _rounded_merges(inputs, formats, on_grid, importance or {}, rounding)
+    on_grid = {name: x for name, x in on_grid.items() if name not in contents.unmerged} | merges
     converted |= on_grid
     notes += grid_notes(grids, formats, options.rebalance)
     if contents.is_folder:
@@ -102,7 +111,7 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     if options.recipe is None and _FILE_TYPE not in options.edits:
         metadata[_FILE_TYPE] = file_type(converted)
     fallbacks = {name: each.wanted for name, each in choices.items() if each.wanted != each.format}
-    plan = Plan(options, metadata, converted, fallbacks, tuple(on_grid), notes)
+    plan = Plan(options, metadata, converted, fallbacks, tuple(on_grid), notes, rounding)
     if changes := Counter((wanted, formats[name]) for name, wanted in fallbacks.items()):
         listed = ", ".join(f"{n} from {old} to {new}" for (old, new), n in changes.most_common())
         notes.append(
@@ -111,6 +120,32 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
             "bits per weight."
         )
     return plan
+
+
+def _rounded_merges(
+    inputs: Inputs,
+    formats: Mapping[str, str],
+    on_grid: Mapping[str, Tensor],
+    importance: Mapping[str, np.ndarray],
+    rounding: Rounding,
+) -> dict[str, Tensor]:
+    """The matrices that an adapter changes, rounded so that the change survives.
+
+    Calibration rounds those that it takes off their old grid, where any rounding is unbiased: by
+    rebalancing, or into a quantized format of fewer bits.
+    """
+    options, result = inputs.options, {}
+    for name, before in ({} if options.rebalance else inputs.contents.unmerged).items():
+        after, format, weights = inputs.contents.tensors[name], formats[name], importance.get(name)
+        if format in ("F32", after.format) or len(after.shape) < 2:
+            continue
+        if options.is_calibrated and name not in on_grid and format not in FLOAT_FORMATS:
+            sizes = (byte_count(name, x, before.shape) for x in (format, before.format))
+            if not before.has_blocks or operator.lt(*sizes):
+                continue
+        unchanged = on_grid.get(name) or before.encoded(format, name, weights)
+        result[name] = rounding.rounded(name, before, after, unchanged, weights)
+    return result
 
 
 def _metadata(contents: Contents, options: Options, imatrix: Imatrix | None) -> dict[str, Any]:

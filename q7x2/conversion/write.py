@@ -41,6 +41,9 @@ class Conversion:
             Otherwise None, as are the next two.
         disk_space: The bytes that it needs beside the output, for all files and saved progress.
         download: The bytes of weights that it would download.
+        change_kept: After merging an adapter, the share of its change that survived rounding: the
+            stored change's projection on the adapter's. It leaves out matrices that are in F32 or
+            that calibration rounds, and is None if there are no others.
     """
 
     files: tuple[Path, ...]
@@ -55,6 +58,7 @@ class Conversion:
     peak_memory: int | None = None
     disk_space: int | None = None
     download: int | None = None
+    change_kept: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, other than `shapes`, as plain values that `json.dumps` takes."""

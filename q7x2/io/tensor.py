@@ -201,7 +201,7 @@ class Tensor:
 
         def open_reader() -> SliceReader:
             read = slice_reader(self)
-            return lambda index: _decode(encode(read(index), index), format)
+            return lambda index: decoded(encode(read(index), index), format)
 
         tensor = Tensor.from_blocks(format, shape, read_blocks, self.sources)
         return replace(tensor, read=Sliceable(tensor.read, open_reader))
@@ -250,7 +250,7 @@ def slice_reader(tensor: Tensor) -> SliceReader:
     return read_packed
 
 
-def _decode(blocks: np.ndarray, format: str) -> np.ndarray:
+def decoded(blocks: np.ndarray, format: str) -> np.ndarray:
     if format in DTYPES:
         return blocks.view(DTYPES[format])
     return quants.codec.decode_in_pieces(blocks, format)

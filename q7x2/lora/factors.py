@@ -14,7 +14,7 @@ from jax import Array
 from jax.tree import static
 
 from q7x2.arguments import checked_count, checked_number
-from q7x2.errors import ArgumentError, naming_place, warn
+from q7x2.errors import ArgumentError, warn
 from q7x2.exporting import exportable
 from q7x2.io.atomic import atomic_write
 from q7x2.io.container import TensorInfo
@@ -26,12 +26,12 @@ from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark
 from q7x2.lora.files import open_adapter, peft_factors
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, read_gguf_adapter
+from q7x2.lora.rounding import Rounding
 from q7x2.models.checks import check_model
 from q7x2.models.expected import expected_tensors
-from q7x2.models.model import Model, stacks_of, tensor_summaries, with_factors
+from q7x2.models.model import Model, stacks_of, tensor_summaries, unadapted_tensor, with_factors
 from q7x2.models.weights.banks import Stack
-from q7x2.quants.array import QuantizedArray
-from q7x2.quants.quantizers import quantize
+from q7x2.quants.array import QuantizedArray, is_traced
 
 Factors = tuple[Array, Array]
 
@@ -173,8 +173,9 @@ class Lora:
 
         Args:
             model: As for `apply`.
-            requantize: Round each sum to the format that its matrix had. That keeps the model's
-                size, but may lose much of a small change. By default the sums are float32.
+            requantize: Round each sum to the format that its matrix had, as `convert` does: the
+                model keeps its size, and even a change of under half a step survives. It does not
+                work under `jit`. By default the sums are float32.
 
         Returns:
             A model with new matrices where the adapter has factors. If that includes a tied
@@ -186,14 +187,16 @@ class Lora:
             ```
         """
         adapted = self.apply(model)
+        if requantize and is_traced(adapted):
+            raise ArgumentError("merge(requantize=True) cannot run inside jax.jit or jax.grad.")
         formats = {each.name: each.format for each in tensor_summaries(model)}
 
         def merged(name: str) -> QuantizedArray | Array:
             values, format = adapted.tensor(name), formats[name].removesuffix("_EXPANDED")
             if not requantize or format == "F32":
                 return values
-            with naming_place(f"Tensor {name!r}"):
-                return quantize(values, format)
+            before, after = (Tensor.held(x, name) for x in (unadapted_tensor(model, name), values))
+            return Rounding().rounded(name, before, after, before.encoded(format, name)).packed()
 
         return adapted.replace({name: merged(name) for name in self.factors})
 

@@ -290,6 +290,11 @@ def with_factors(
     return replace(model, _outer=outer, _stacks=tuple(stacks), _adapted=adapted)
 
 
+def unadapted_tensor(model: Model, name: str) -> QuantizedArray | Array:
+    """`Model.tensor`, without any adapter."""
+    return replace(model, _adapted=()).tensor(name)
+
+
 def origin_of(model: Model) -> Origin:
     return model._origin
 
