@@ -17,9 +17,9 @@ import q7x2
 from benchmarks.peer import Peer
 from q7x2.calibration.text import text_chunks
 
-NAMES = ["Anna", "Ben", "Carl", "Dora", "Emma", "Frank", "Grace", "Henry", "Jack", "Kate", "Leo", "Mary", "Nick", "Paul", "Rose", "Tom"]
-CITIES = ["Paris", "Rome", "Berlin", "Madrid", "London", "Tokyo", "Boston", "Dublin", "Vienna", "Sydney", "Moscow", "Delhi"]
-GOODS = ["books", "apples", "chairs", "lamps", "shoes", "maps", "cups", "coats", "pens", "clocks", "boxes", "plates"]
+NAMES = "Anna Ben Carl Dora Emma Frank Grace Henry Jack Kate Leo Mary Nick Paul Rose Tom"
+CITIES = "Paris Rome Berlin Madrid London Tokyo Boston Dublin Vienna Sydney Moscow Delhi"
+GOODS = "books apples chairs lamps shoes maps cups coats pens clocks boxes plates"
 BATCH, VALIDATION = 4, 16
 
 
@@ -27,7 +27,7 @@ def examples(tokenizer, count, is_validation):
     """Pairs of a prompt's ids and its answer's. A quarter of the words are for validation alone."""
     random = np.random.default_rng(int(is_validation))
     pools = [
-        [word for i, word in enumerate(words) if (i % 4 == 0) == is_validation]
+        [word for i, word in enumerate(words.split()) if (i % 4 == 0) == is_validation]
         for words in (NAMES, CITIES, GOODS)
     ]
     for _ in range(count):

@@ -46,7 +46,8 @@ class Rounding:
     ) -> Tensor:
         """`after` in the format of `unchanged`, which is `before` as it would be written."""
         format, shape = unchanged.format, after.shape
-        rows, step = min(shape[0], before.shape[0]), max(1, _SLAB // math.prod(shape[1:]))
+        rows = min(shape[0], before.shape[0])
+        step = 1 if shape[:-2] else max(1, _SLAB // shape[-1])  # each expert is judged alone
 
         def encode(slab: slice, values: np.ndarray) -> np.ndarray:
             weights = importance

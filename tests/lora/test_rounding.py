@@ -46,8 +46,7 @@ def test_every_format_keeps_a_small_change_for_less_noise_than_its_own(format):
     assert np.square(found - old - change).mean() < 0.7 * np.square(error).mean()
 
 
-def test_each_expert_keeps_its_own_change_whatever_its_size(monkeypatch):
-    monkeypatch.setattr(rounding, "_SLAB", 2 * 128 * 256)
+def test_each_expert_keeps_its_own_change_whatever_its_size():
     before, old, error = stored("Q8_0", 4, 128, 256)
     change = error * np.float32([0, 0.4, 0.1, 30])[:, None, None]
     found, _ = rounded(before, old + change)
