@@ -296,6 +296,11 @@ def sampling_of(model: Model) -> dict[str, Any]:
     return dict(json.loads(model._sampling))
 
 
+def unadapted_tensor(model: Model, name: str) -> QuantizedArray | Array:
+    """`Model.tensor`, without any adapter."""
+    return replace(model, _adapted=()).tensor(name)
+
+
 def origin_of(model: Model) -> Origin:
     return model._origin
 
