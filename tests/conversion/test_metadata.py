@@ -90,8 +90,11 @@ def test_a_template_file_is_checked_and_never_replaced(folder, out):
     assert list(out.parent.iterdir()) == [template]
     q7x2.convert(folder, out, "F16", override_kv={"general.name": "Any other key may change"})
     template.write_text("No message")
-    with pytest.warns(UserWarning, match="message out"), pytest.raises(q7x2.Error, match="input"):
+    with pytest.raises(q7x2.Error, match="input"):
         q7x2.convert(folder, template, "F16", chat_template=template, overwrite=True)
+    assert template.read_text() == "No message"
+    with pytest.warns(UserWarning, match="message out"):
+        q7x2.convert(folder, out, "F16", chat_template=template, overwrite=True)
 
 
 @pytest.mark.parametrize("card", ["", "base_model: [maker/first, /home/me/second]\n"])
