@@ -99,6 +99,10 @@ class BpeCodec:
     def encode_escaped(self, text: str, controls: Controls) -> list[int]:
         return self.encode(text, True, ESCAPE)
 
+    def normalizes_into(self, text: str, controls: Controls) -> bool:
+        """Never, since added tokens are cut out first."""
+        return False
+
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [self.encode(text, not self.splits_special) for text in texts]
 

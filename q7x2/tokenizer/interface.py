@@ -28,6 +28,8 @@ class Codec(Protocol):
 
     def encode_escaped(self, text: str, controls: Controls) -> list[int]: ...
 
+    def normalizes_into(self, text: str, controls: Controls) -> bool: ...
+
     def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
 
     def piece(self, token: int) -> bytes: ...
@@ -209,10 +211,9 @@ class Tokenizer:
             prompt = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
             ```
         """
-        text = prompt_text(
-            self._chat, messages, None if parse_special else self._controls, **options
-        )
-        return encode_prompt(self, text)
+        if parse_special:
+            return encode_prompt(self, prompt_text(self._chat, messages, **options))
+        return encode_prompt(self, escaped_chat(self, messages, **options))
 
     @functools.cached_property
     def _controls(self) -> Controls:
@@ -221,10 +222,13 @@ class Tokenizer:
 
 
 def escaped_chat(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], /, **options: Any
 ) -> str:
     """`render_chat`'s text for `encode_prompt`. Names of control tokens in messages are escaped."""
-    return prompt_text(tokenizer._chat, messages, tokenizer._controls, **options)
+    text = prompt_text(tokenizer._chat, messages, tokenizer._controls, **options)
+    check_text(text)
+    # In a text that holds an escape, only the exact spelling of a name is a control token.
+    return text + ESCAPE if tokenizer.codec.normalizes_into(text, tokenizer._controls) else text
 
 
 def escaped_reply(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> str:

@@ -110,6 +110,13 @@ class PipelineCodec:
             parts[1::2] = [aliases[name] for name in parts[1::2]]
             return self._aliased.encode("".join(parts), add_special_tokens=False).ids
 
+    def normalizes_into(self, text: str, controls: Controls) -> bool:
+        """Whether normalizing may make a control token, as lowercasing does of `<|END|>`."""
+        if self.backend.normalizer is None:
+            return False
+        added = [self.added[i].content for i in self.encode(text, True) if i in self.added]
+        return [name for name in added if name in controls.names] != controls.pattern.findall(text)
+
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         with self._lock, blaming(self._origin):
             backend = self._plain_backend if self.splits_special else self.backend
