@@ -230,7 +230,7 @@ class Source:
     @cached_property
     def sampling(self) -> dict[str, Any]:
         """The generation settings of the adapter's folder if it has any, or else the model's."""
-        if self.lora and self.lora.folder and (found := sampling.from_folder(self.lora.folder)):
+        if self.adapters_folder and (found := sampling.from_folder(self.adapters_folder)):
             return found
         folder = self.container.folder
         return sampling.from_folder(folder) if folder else sampling.from_gguf(self.gguf_keys)

@@ -9,7 +9,7 @@ import numpy as np
 from q7x2.errors import Notes
 from q7x2.io.known_keys import GENERATION_CONFIG, ONLY_IN_SAMPLING
 from q7x2.io.settings import Settings
-from q7x2.io.text import read_json
+from q7x2.io.text import optional_json
 
 PREFIX = "general.sampling."
 # Fields of generation_config.json, and their GGUF keys and types.
@@ -33,7 +33,7 @@ _FIELDS = (*_KEYS, "max_new_tokens", "stop_strings", *GENERATION_CONFIG.refused)
 def from_folder(folder: Path) -> dict[str, Any]:
     """The settings that generation_config.json states. `do_sample` becomes a temperature."""
     path = folder / "generation_config.json"
-    config = {k: x for k, x in (read_json(path) if path.is_file() else {}).items() if x is not None}
+    config = {k: x for k, x in optional_json(path).items() if x is not None}
     if "penalty_repeat" in config:
         config["repetition_penalty"] = config["penalty_repeat"]
     if config.get("do_sample"):

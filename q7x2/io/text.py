@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import webencodings
@@ -64,6 +65,11 @@ def read_json(path: StrPath) -> dict[str, Any]:
     if (problem := failed_download(data)) is not None:
         raise SourceError(f"{file} {problem}")
     return parse_json(data, str(file))
+
+
+def optional_json(path: Path) -> dict[str, Any]:
+    """The same for a file that a folder may lack."""
+    return read_json(path) if path.is_file() else {}
 
 
 def json_bytes(value: object, *, sort_keys: bool = False) -> bytes:

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from q7x2.errors import Notes, SourceError
 from q7x2.io.settings import Settings as TypedSettings
-from q7x2.io.text import read_json, read_text
+from q7x2.io.text import optional_json, read_text
 
 BERT, ROBERTA, XLM_ROBERTA = "BertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer"
 _CLASS_OF_MODEL = {"bert": BERT, "roberta": ROBERTA, "xlm-roberta": XLM_ROBERTA}
@@ -32,7 +32,7 @@ class Settings:
     def __init__(self, folder: Path, notes: Notes) -> None:
         self.folder, self.notes = folder, notes
         stated, mapped = (
-            {key: each for key, each in _optional_json(folder / name).items() if each is not None}
+            {key: each for key, each in optional_json(folder / name).items() if each is not None}
             for name in ("tokenizer_config.json", "special_tokens_map.json")
         )
         # As in transformers, the map wins only in older folders, which list no added tokens.
@@ -55,7 +55,7 @@ class Settings:
         """The name of the class that the folder states, or that its model's type implies."""
         if "tokenizer_class" in self.values:
             return str(self.values["tokenizer_class"]).removesuffix("Fast")
-        config = _optional_json(self.folder / "config.json")
+        config = optional_json(self.folder / "config.json")
         if stated := config.get("tokenizer_class"):
             return str(stated).removesuffix("Fast")
         return _CLASS_OF_MODEL.get(str(config.get("model_type")))
@@ -71,7 +71,7 @@ class Settings:
         with self._reporting_malformed():
             if (entries := self.values.get("added_tokens_decoder")) is None:
                 special = self._special_names()
-                ids = _optional_json(self.folder / "added_tokens.json")
+                ids = optional_json(self.folder / "added_tokens.json")
                 entries = {int(ids[t]): {"content": t, "special": t in special} for t in ids}
             listed = {int(i): _added_token(entry) for i, entry in entries.items()}
         return dict(sorted(listed.items()))
@@ -108,7 +108,7 @@ class Settings:
             listed = self.values.get("added_tokens_decoder", {})
             if ids := [int(i) for i, token in listed.items() if token["content"] == name]:
                 return ids
-            spec = _optional_json(self.folder / "tokenizer.json")  # last, as it is slow to parse
+            spec = optional_json(self.folder / "tokenizer.json")  # last, as it is slow to parse
             added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
             vocab = spec.get("model", {}).get("vocab")
             ids_by_name = (vocab if isinstance(vocab, dict) else {}) | added
@@ -135,8 +135,8 @@ class Settings:
 
 def model_configs(folder: Path) -> list[dict[str, Any]]:
     """The model's configs that may name special tokens or the size of the vocabulary."""
-    config = _optional_json(folder / "config.json")
-    configs = [_optional_json(folder / "generation_config.json"), config, config.get("text_config")]
+    config = optional_json(folder / "config.json")
+    configs = [optional_json(folder / "generation_config.json"), config, config.get("text_config")]
     return [config for config in configs if isinstance(config, dict)]
 
 
@@ -153,8 +153,8 @@ def configured_ids(folder: Path, key: str) -> list[int]:
 
 def read_templates(folder: Path) -> dict[str, str]:
     """The folder's chat templates by name. Jinja files override those in JSON."""
-    listed = _optional_json(folder / "tokenizer_config.json").get("chat_template")
-    listed = listed or _optional_json(folder / "chat_template.json").get("chat_template") or {}
+    listed = optional_json(folder / "tokenizer_config.json").get("chat_template")
+    listed = listed or optional_json(folder / "chat_template.json").get("chat_template") or {}
     if isinstance(listed, str):
         listed = {"default": listed}
     elif isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
@@ -166,10 +166,6 @@ def read_templates(folder: Path) -> dict[str, str]:
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
     return listed | {name: read_text(path) for name, path in files.items()}
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
 
 
 def _text(token: Any) -> Any:

@@ -17,7 +17,7 @@ from q7x2.io.safetensors import open_safetensors
 from q7x2.io.settings import Settings
 from q7x2.io.spellings import SCORE, is_sequence_classifier
 from q7x2.io.tensor import Tensor, slice_reader
-from q7x2.io.text import read_json
+from q7x2.io.text import optional_json, read_json
 from q7x2.models.mapping.family import Has, Rule
 from q7x2.models.spec import ModelSpec, Pooling
 from q7x2.tokenizer.folder import FolderCodec
@@ -425,7 +425,7 @@ def _read(module: Path) -> Settings:
 
 def _settings(path: Path) -> Settings:
     """The settings in a file that a folder may lack."""
-    return Settings(read_json(path) if path.is_file() else {}, str(path))
+    return Settings(optional_json(path), str(path))
 
 
 def _asked_modes(pooling: Settings) -> list[str]:

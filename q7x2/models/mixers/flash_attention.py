@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from q7x2 import xla
 from q7x2.models.mixers.attention_xla import (
     Context,
     Partial,
@@ -82,14 +83,14 @@ def _flash(kernel: ModuleType, spec: Attention, q: Array, context: Context) -> A
     by_head = q.reshape(batch, length, spec.kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
     q = lax.collapse(by_head, 2, 4)  # [B, kv_heads, rows, D]
     parts = [initial_state(q[..., :dim], sinks)]
-    is_latent, wide_q = q.shape[-1] > k.shape[-1], _padded(q, -1, kernel.SIZE)
+    is_latent, wide_q = q.shape[-1] > k.shape[-1], xla.padded(q, *[1] * (q.ndim - 1), kernel.SIZE)
 
     def copied(keys: Array, values: Array, lengths: Array) -> Pools:
         """From `[B, H, D, S]` and `[B, H, S, D]`."""
         if is_latent:  # a latent is the first part of its key too
             keys = jnp.concatenate([values.mT, keys], axis=2)
-        keys = _padded(_padded(keys.astype(q.dtype), 2, kernel.SIZE), 3, TILE)
-        values = _padded(_padded(values.astype(q.dtype), 3, kernel.SIZE), 2, TILE)
+        keys = xla.padded(keys.astype(q.dtype), 1, 1, kernel.SIZE, TILE)
+        values = xla.padded(values.astype(q.dtype), 1, 1, TILE, kernel.SIZE)
         keys, zero = lax.collapse(jnp.moveaxis(keys, 0, 2), 2)[None], jnp.zeros(1, jnp.int32)
         return Pools(keys, lax.collapse(values.swapaxes(0, 1), 1, 3)[None], zero, zero, lengths)
 
@@ -134,9 +135,3 @@ def _own_key(spec: Attention, q: Array, k: Array, v: Array) -> Partial:
     """A single new token's attention to itself, which is too small for a kernel."""
     score = capped(spec, (q.astype(jnp.float32) * k.astype(jnp.float32)).sum(-1))
     return Partial(score, jnp.ones_like(score), v.astype(jnp.float32))
-
-
-def _padded(array: Array, axis: int, multiple: int) -> Array:
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = 0, -array.shape[axis] % multiple
-    return jnp.pad(array, widths)

@@ -12,7 +12,7 @@ from q7x2.models.vision.sizing import Layout, TokenBudget
 from q7x2.models.vision.spec import COLUMN, LIMITS, ROW, Markup, Preparation, TowerSpec
 
 _TOKENS, _USUAL_TOKENS = "q7x2.vision.max_tokens", 280
-_BASE, _USUAL_BASE = "q7x2.vision.rope.freq_base", 100.0
+_USUAL_BASE = 100.0
 _IS_GROUP, _PADDING = "q7x2.vision.bidirectional", "q7x2.vision.padding_token_id"
 # An mmproj from llama.cpp's converter shows these, and the table's side, only by its tensors.
 _USUAL_SIDE = 10240
@@ -40,7 +40,6 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
         raise UnsupportedError(
             f"{vision.origin} has heads that share keys or that do not add up to its width."
         )
-    base = vision.section("rope_parameters").number("rope_theta", _USUAL_BASE)
     return table.shared_keys(
         vision, processor, "num_hidden_layers", "num_attention_heads", "hidden_activation"
     ) | {
@@ -48,7 +47,7 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
         "attention.layer_norm_epsilon": vision.number("rms_norm_eps"),
         "projector.scale_factor": vision.count("pooling_kernel_size"),
         _TOKENS: processor.count("max_soft_tokens", _USUAL_TOKENS),
-        _BASE: None if base == _USUAL_BASE else base,
+        table.ROPE_BASE: table.rope_base(vision, _USUAL_BASE),
         _IS_GROUP: text.text("use_bidirectional_attention", "") == "vision",
         _PADDING: text.count("pad_token_id", 0, least=0),
         table.TABLE_SIDE: vision.count("position_embedding_size"),
@@ -72,7 +71,7 @@ def _preparation(gguf: Settings) -> Preparation:
 def _spec(gguf: Settings, has: Has) -> TowerSpec:
     dim = table.head_dim(gguf, multiple=4)
     axes = (COLUMN,) * (dim // 4) + (ROW,) * (dim // 4)
-    rope = Rope(dim, gguf.number(_BASE, _USUAL_BASE), axes=axes, restarts=True, parts=2)
+    rope = Rope(dim, gguf.number(table.ROPE_BASE, _USUAL_BASE), axes=axes, restarts=True, parts=2)
     mixer = table.attention(gguf, rope=rope, scale=1.0, qk_norm=True, value_norm=True)
     return TowerSpec(
         **table.shared_fields(gguf),
@@ -122,7 +121,7 @@ GEMMA4 = Family(
     model_types={"gemma4": _DEFAULTS},
     derived_keys=_keys,
     spec=_spec,
-    misread={_BASE: "has a tower with another rope_theta than llama.cpp assumes"},
+    misread=table.OTHER_ROPE_BASE,
     rules=(
         *table.kernel_rules(
             _TOWER + "patch_embedder.input_proj", "width row column channel", is_flat=True

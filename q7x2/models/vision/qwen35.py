@@ -13,7 +13,7 @@ from q7x2.models.vision.spec import COLUMN, ROW, Markup, TowerSpec
 
 _FRAMES = 2  # an mmproj has no place for any other number
 _LEAST_PIXELS, _MOST_PIXELS = 256**2, 4096**2  # as published
-_BASE, _USUAL_BASE = "q7x2.vision.rope.freq_base", 10000.0
+_USUAL_BASE = 10000.0
 _PROCESSOR = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5, "resample": table.BICUBIC}
 _DEFAULTS = {
     "depth": 27,
@@ -34,14 +34,13 @@ def _keys(vision: table.TowerConfig) -> dict[str, Any]:
     side = math.isqrt(vision.count("num_position_embeddings"))
     least = size.count("shortest_edge", _LEAST_PIXELS)  # despite their names, these count pixels
     most = size.count("longest_edge", _MOST_PIXELS)
-    base = vision.section("rope_parameters").number("rope_theta", _USUAL_BASE)
     return table.shared_keys(vision, processor, "depth", "num_heads", "hidden_act") | {
         "image_size": side * vision.count("patch_size"),
         "attention.layer_norm_epsilon": 1e-6,
         "spatial_merge_size": vision.count("spatial_merge_size"),
         "image_min_pixels": processor.count("min_pixels", least),
         "image_max_pixels": processor.count("max_pixels", most),
-        _BASE: None if base == _USUAL_BASE else base,
+        table.ROPE_BASE: table.rope_base(vision, _USUAL_BASE),
     }
 
 
@@ -57,7 +56,7 @@ def _spec(gguf: Settings, has: Has) -> TowerSpec:
         )
     dim = table.head_dim(gguf, multiple=4)
     axes = (ROW,) * (dim // 4) + (COLUMN,) * (dim // 4)
-    rope = Rope(dim, gguf.number(_BASE, _USUAL_BASE), axes=axes, restarts=True)
+    rope = Rope(dim, gguf.number(table.ROPE_BASE, _USUAL_BASE), axes=axes, restarts=True)
     sizing = PixelRange(
         gguf.count("image_min_pixels", _LEAST_PIXELS), gguf.count("image_max_pixels", _MOST_PIXELS)
     )
@@ -100,7 +99,7 @@ QWEN35 = Family(
     model_types={"qwen3_5": _DEFAULTS, "qwen3_5_moe": _DEFAULTS},
     derived_keys=_keys,
     spec=_spec,
-    misread={_BASE: "has a tower with another rope_theta than llama.cpp assumes"},
+    misread=table.OTHER_ROPE_BASE,
     rules=(
         *table.kernel_rules("model.visual.patch_embed.proj", "width channel frame row column"),
         *table.module_rules("", "model.visual.", _MODULES),

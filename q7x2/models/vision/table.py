@@ -24,6 +24,8 @@ _MAX_LAYERS = 1024
 _RESAMPLE = "q7x2.vision.resample"
 LAYER = "v.blk.{i}."
 TABLE_SIDE = "q7x2.vision.position_count"
+ROPE_BASE = "q7x2.vision.rope.freq_base"
+OTHER_ROPE_BASE = {ROPE_BASE: "has a tower with another rope_theta than llama.cpp assumes"}
 _TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
 
 
@@ -63,6 +65,12 @@ def kernel_rules(source: str, axes: str, *, is_flat: bool = False) -> list[Rule]
     names = f"{PATCHES}.weight", f"{PATCHES}.weight.1"
     frames = [Rule(x, f"{source}.weight", kernel=partial(frame, n)) for n, x in enumerate(names)]
     return [*frames, Rule(f"{PATCHES}.bias", f"{source}.bias")]
+
+
+def rope_base(vision: TowerConfig, usual: float) -> float | None:
+    """The value of `ROPE_BASE`, which is left out if it is the `usual` one of llama.cpp."""
+    base = vision.section("rope_parameters").number("rope_theta", usual)
+    return None if base == usual else base
 
 
 def shared_keys(
