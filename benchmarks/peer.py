@@ -54,16 +54,47 @@ class Peer:
 
     def step(self, rows, scored=1):
         """Take in a row of ids for each sequence, and compute logits for the last `scored`."""
-        batch, count = self.batch, len(rows[0])
-        places = [(sequence, i) for sequence, row in enumerate(rows) for i in range(len(row))]
-        batch.n_tokens = len(places)
-        for at, (sequence, offset) in enumerate(places):
-            batch.token[at], batch.pos[at] = rows[sequence][offset], self.length + offset
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
-            batch.logits[at] = offset >= count - scored
+        count = len(rows[0])
+        self.decode(
+            [
+                (sequence, self.length + offset, token, offset >= count - scored)
+                for sequence, row in enumerate(rows)
+                for offset, token in enumerate(row)
+            ]
+        )
+        self.length += count
+
+    def decode(self, entries):
+        """Each entry is a sequence, a position, a token, and whether its logits are wanted."""
+        batch = self.batch
+        batch.n_tokens = len(entries)
+        for at, entry in enumerate(entries):
+            batch.seq_id[at][0], batch.pos[at], batch.token[at], batch.logits[at] = entry
+            batch.n_seq_id[at] = 1
         if status := llama_cpp.llama_decode(self.context, batch):
             raise SystemExit(f"llama_decode failed with {status}")
-        self.length += count
+
+    def batched_seconds(self, prompts, budgets):
+        """Continuous batching: a step has a token of each reply, and prompts fill the rest."""
+        waiting, running = list(zip(prompts, budgets, strict=True)), {}
+        memory, start = llama_cpp.llama_get_memory(self.context), time.perf_counter()
+        while waiting or running:
+            for slot in range(llama_cpp.llama_n_seq_max(self.context)):
+                if waiting and slot not in running:
+                    llama_cpp.llama_memory_seq_rm(memory, slot, -1, -1)
+                    running[slot] = 0, *waiting.pop(0)
+            entries = []
+            for slot in sorted(running, key=lambda at: (running[at][0] < len(running[at][1]), at)):
+                held, prompt, budget = running.pop(slot)
+                tokens = (prompt[held:] or prompt[:1])[: BATCH_TOKENS - len(entries)]
+                entries += [
+                    (slot, at, token, at >= len(prompt) - 1)
+                    for at, token in enumerate(tokens, held)
+                ]
+                if (held := held + len(tokens)) < len(prompt) + budget - 1:
+                    running[slot] = held, prompt, budget
+            self.decode(sorted(entries))
+        return time.perf_counter() - start
 
     def seconds(self, steps):
         start = time.perf_counter()

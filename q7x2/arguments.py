@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -16,7 +17,7 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def checked_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or not least <= float(value) <= most:
+    if not isinstance(value, Real) or not least <= value <= min(most, sys.float_info.max):  # type: ignore[operator]
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ArgumentError(f"{name} must be a number {bounds}, not {value!r}.")
     return float(value)

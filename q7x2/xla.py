@@ -177,6 +177,17 @@ def row_major(array: Array) -> Array:
     return memory.with_layout_constraint(array, memory.Layout(tuple(range(array.ndim))))
 
 
+def scattered(array: Array, axis: int, indices: Array, values: Array) -> Array:
+    """`array`, with `values[i]` at `indices[i]` of an axis, skipping any -1. All versions.
+
+    Every axis gets a start index, in order. XLA would otherwise transpose `array` for that.
+    """
+    axes = tuple(range(array.ndim))
+    starts = indices[:, None] * (np.array(axes) == axis).astype(np.int32)[None]
+    numbers = lax.ScatterDimensionNumbers(tuple(each + 1 for each in axes), (), axes)
+    return lax.scatter(array, starts, jnp.expand_dims(values, axis + 1), numbers, mode="drop")
+
+
 def carrier(dtype: DTypeLike) -> np.dtype:
     """The type to keep a large buffer of `dtype` in: uint16 for 16-bit floats. JAX 0.10.
 

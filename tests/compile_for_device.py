@@ -16,6 +16,7 @@ from benchmarks.absent import absent_device, abstract_weight, placed
 # isort: split
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import q7x2
 from benchmarks.limits import active_weights
@@ -23,20 +24,25 @@ from benchmarks.synthetic import CONFIGS, random_model
 from q7x2 import xla
 from q7x2.inference import decode_loop as loop
 from q7x2.inference.sampling import Sampler
+from q7x2.models import slots
 from q7x2.models.assemble import assemble
+from q7x2.models.cache import with_empty_stores
+from q7x2.models.layers.inputs import Overrides
 from q7x2.models.mixers import mixer_for
+from q7x2.models.slots import Room
+from q7x2.models.taps import Request
 from q7x2.models.weights import assembly as stacking
 from q7x2.quants.formats.table import byte_count
 from tests.support.hlo import count_work, float_buffers
 
-DEPTH = 4096
+DEPTH, BATCH = 4096, 32
 ROWS, COLUMNS = 14336, 4096
 MOST_DECODE_SCRATCH = 0.05  # of the weights
 MOST_PREFILL_SCRATCH = 2.5e9
 MOST_READ = 1.3
 MODELS = {  # the recipe, the kinds of layer, and the most launches a layer
-    "llama-3-8b": ("Q4_K_M", 1, {"decode": 40, "batch": 40, "prefill": 60}),
-    "gpt-oss-20b": ("MXFP4_MOE", 2, {"decode": 60, "batch": 60, "prefill": 90}),
+    "llama-3-8b": ("Q4_K_M", 1, {"decode": 40, "burst": 40, "prefill": 60, "chunks": 60}),
+    "gpt-oss-20b": ("MXFP4_MOE", 2, {"decode": 60, "burst": 60, "prefill": 90}),
     # To keep CI short, only these models' decode step is compiled, in a recipe of few formats.
     "granite-4.0-h-small": ("Q4_0", 1, {"decode": 80}),
     "deepseek-v3-11-layers": ("Q4_0", 1, {"decode": 80}),
@@ -62,9 +68,9 @@ def abstract_model(config, recipe):
         return jax.eval_shape(lambda: assemble(spec, tensors, "bfloat16"))
 
 
-def compiled_step(model, device, tokens, capacity, options=None, batch=1):
-    cache = jax.eval_shape(lambda: q7x2.init_cache(model, batch, capacity))
-    arguments = placed(device, model, jax.ShapeDtypeStruct((batch, tokens), jnp.int32), cache)
+def compiled_step(model, device, tokens, capacity, options=None):
+    cache = jax.eval_shape(lambda: q7x2.init_cache(model, 1, capacity))
+    arguments = placed(device, model, jax.ShapeDtypeStruct((1, tokens), jnp.int32), cache)
     step = jax.jit(q7x2.step, donate_argnames="cache", static_argnames="last_only")
     return step.lower(*arguments, last_only=True).compile(options), cache
 
@@ -80,33 +86,47 @@ def traffic(config, recipe, device):
     return program.cost_analysis()["bytes accessed"] / (active_weights(model)[1] + cache.nbytes)
 
 
-def compiled_burst(model, device):
-    """The program that `generate` runs between two waits, sampling with every option."""
-    cache = jax.eval_shape(lambda: q7x2.init_cache(model, max_tokens=DEPTH))
-    row, is_stop = jnp.zeros(1, jnp.int32), jnp.zeros(model.spec.vocab_size, bool)
-    rules = loop.Rules(Sampler.of(0.8, 40, 0.9, 0.05), jnp.zeros((1, 2), jnp.uint32), is_stop)
-    arguments = placed(device, model, rules, loop.State(cache, row, row), jnp.int32(loop.BURST))
-    return loop.advance.lower(*arguments).compile()
+def compiled_for_slots(model, device, work):
+    """What `generate` runs for many prompts, in a pool of pages: a burst, or a prefill step."""
+    room = Room(slots=BATCH + 3, reach=DEPTH, row_pages=DEPTH // slots.PAGE, pages=512)
+    with patch.object(slots, "with_empty_stores", lambda cache: cache):
+        pool = slots.Slots(model, room, None)
+    pool.update(jax.eval_shape(with_empty_stores, pool.cache))
+    row = np.zeros(BATCH if work == "burst" else 8, np.int32)
+    common = model, Request(), pool.batch(row, row, row, DEPTH)
+    sampled = loop.Sampled(np.zeros(room.slots, np.int32))
+    if work != "burst":
+        inputs = np.zeros((len(row), 32), np.int32), row, Overrides(), (sampled.token, row)
+        return loop.step.lower(*placed(device, *common, *inputs)).compile()
+    sampler = Sampler.stacked([Sampler.of(0.8, 40, 0.9, 0.05)] * BATCH)
+    rows = loop.Rows(row, row, sampler, np.zeros((BATCH, 2), np.uint32))
+    rules = loop.Rules(np.zeros(model.spec.vocab_size, bool))
+    return loop.burst.lower(*placed(device, *common, rules, rows, sampled)).compile()
 
 
 def faults(name, device):
     """Prints a row for each program, and yields what is over its limit."""
     recipe, kinds, most_launches = MODELS[name]
     model = abstract_model(CONFIGS[name], recipe)
-    for work, batch, tokens, most_scratch in (
-        ("decode", 1, 1, MOST_DECODE_SCRATCH * model.nbytes),
-        ("batch", 32, 1, MOST_DECODE_SCRATCH * model.nbytes),
-        ("prefill", 1, 512, MOST_PREFILL_SCRATCH),
+    for work, most_scratch in (
+        ("decode", MOST_DECODE_SCRATCH * model.nbytes),
+        ("burst", MOST_DECODE_SCRATCH * model.nbytes),
+        ("prefill", MOST_PREFILL_SCRATCH),
+        ("chunks", MOST_PREFILL_SCRATCH),
     ):
         if work not in most_launches:
             continue
-        program, _ = compiled_step(model, device, tokens, DEPTH, batch=batch)
+        if work in ("burst", "chunks"):
+            program = compiled_for_slots(model, device, work)
+        else:
+            program, _ = compiled_step(model, device, 1 if work == "decode" else 512, DEPTH)
         scratch = program.memory_analysis().temp_size_in_bytes
         row = f"| {name} {recipe} | {work} | {scratch / 1e6:,.0f} ({scratch / model.nbytes:.1%}) |"
         if scratch >= most_scratch:
             yield f"{name}: the scratch memory of {work}"
         if device.platform == "gpu":
             launches, decisions = count_work(program.as_text())
+            launches /= loop.BURST if work == "burst" else 1
             row += f" {launches / len(model.spec.layers):.1f} | {decisions} |"
             if decisions or launches > most_launches[work] * len(model.spec.layers):
                 yield f"{name}: the launches or decisions of {work}"
@@ -114,13 +134,11 @@ def faults(name, device):
                 yield f"{name}: {work} widens the cache"
             if work != "decode" and multiplies_in_xla(program.as_text()):
                 yield f"{name}: {work} stores a decoded matrix or scores"
-            if work == "batch" and stores_a_matrix(program.as_text(), model):
+            if work == "burst" and stores_a_matrix(program.as_text(), model):
                 yield f"{name}: {work} stores an array as large as a weight"
         print(row, flush=True)
     if "prefill" not in most_launches:
         return
-    if device.platform == "gpu" and count_work(compiled_burst(model, device).as_text())[1]:
-        yield f"{name}: a burst of tokens has decisions"
     if device.platform == "tpu":
         moved = traffic(CONFIGS[name] | {"num_hidden_layers": kinds}, recipe, device)
         print(f"{name} moves {moved:.2f} times the bytes that it needs.")

@@ -12,12 +12,13 @@ from jax.experimental import pallas
 import q7x2
 from benchmarks import device
 from benchmarks.synthetic import random_model, random_tensor
-from q7x2.inference import scheduler as driver
+from q7x2.inference import engine, sizing
 from q7x2.models.assemble import assemble
 from q7x2.models.mixers import attention_xla as attend
 from q7x2.quants.products import experts
 from tests.support.blocks import expected_values, tame_blocks
 from tests.support.cases import CASES, SIZES
+from tests.support.generation import recorded_bursts
 from tests.support.interpreters import take_branches_of
 from tests.support.numeric import random_tokens, relative_error
 
@@ -27,7 +28,8 @@ def as_on_a_gpu(monkeypatch):
     """Traces are forgotten before and after, as they hold one platform's branches."""
     jax.clear_caches()
     take_branches_of("cuda", monkeypatch)
-    monkeypatch.setattr(driver, "is_on_cpu", lambda model: False)
+    for module in (engine, sizing):
+        monkeypatch.setattr(module, "is_on_cpu", lambda model: False)
     yield
     jax.clear_caches()
 
@@ -83,18 +85,12 @@ def test_their_generation_works_ahead_in_bursts_over_the_tokens_present(
     model, prompt = q7x2.load(tiny_llama), random_tokens(230)
     (expected,) = q7x2.generate(model, [prompt], 50, 1.0, ())
     request.getfixturevalue("as_on_a_gpu")
-    depths, advance = [], driver.advance
-
-    def counted(model, rules, state, steps):
-        depths.append(state.cache._most_tokens)
-        return advance(model, rules, state, steps)
-
-    monkeypatch.setattr(driver, "advance", counted)
+    bursts = recorded_bursts(monkeypatch)
     tokens = q7x2.stream(model, prompt, 50, 1.0, ())
-    found, queued = zip(*((token, len(depths)) for token in tokens), strict=True)
+    found, queued = zip(*((token, len(bursts)) for token in tokens), strict=True)
     assert list(found) == expected
     assert queued == (1, *[2] * 16, *[3] * 16, *[4] * 17)
-    assert depths == [256, 512, 512, 512]
+    assert [cache._most_tokens for _, _, cache, *_ in bursts] == [256, 512, 512, 512]
 
 
 @pytest.mark.parametrize(("count", "chosen", "tokens"), [(32, 4, 512), (128, 8, 64), (8, 2, 9)])

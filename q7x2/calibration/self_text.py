@@ -23,10 +23,15 @@ from q7x2 import xla
 from q7x2.arguments import checked_count
 from q7x2.calibration import openings
 from q7x2.calibration.mapped import mapped_bytes, mapped_weights
-from q7x2.errors import ArgumentError, SourceError
+from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch, scratch_array
+from q7x2.inference.completion import Completion, not_finite
+from q7x2.inference.decode_loop import NO_TOKEN, Emitted
+from q7x2.inference.engine import chunks_of, rows_of
 from q7x2.inference.runner import Past, Runner
-from q7x2.inference.sampling import Sampler
+from q7x2.inference.sampling import Sampler, without
+from q7x2.inference.scheduler import Batch as Rows
+from q7x2.inference.scheduler import Engine, Policy, Scheduler
 from q7x2.inference.streaming import ResidentModel, StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.models.cache import Cache, init_cache
@@ -109,23 +114,16 @@ def sample_texts(
     progress: bool = False,
 ) -> np.ndarray:
     """Continue each prompt to `length` tokens, its own included: int32 `[prompts, length]`."""
-    rows = _row_count(model.spec, len(prompts), length)
-    texts = np.full((math.ceil(len(prompts) / rows) * rows, length), -1, np.int32)
-    texts[:, 0] = 0  # for the rows that only fill up the last batch
-    for text, prompt in zip(texts, prompts, strict=False):
-        text[: len(prompt)] = prompt
-    seeds = np.random.SeedSequence(seed).generate_state(2 * len(texts)).reshape(-1, 2)
-
-    writer = _Writer(model, rows, length, progress)
+    seeds = np.random.SeedSequence(seed).generate_state(2 * len(prompts)).reshape(-1, 2)
+    texts = [
+        Completion(np.array(prompt, np.int32), length - len(prompt), sampler, own)
+        for prompt, own in zip(prompts, seeds, strict=True)
+    ]
+    writer = _Writer(model, _row_count(model.spec, len(prompts), length), length, progress)
     with progress_bar("Sampling", len(texts) * (length - 1), "tokens", progress) as bar:
-        for first in range(0, len(texts), rows):
-            batch, batch_seeds = texts[first : first + rows], seeds[first : first + rows]
-            for position in range(length - 1):
-                drawn = writer.step(batch[:, position].copy(), position, sampler, batch_seeds)
-                given = batch[:, position + 1]
-                batch[:, position + 1] = np.where(given < 0, drawn, given)
-                bar.update(rows)
-    return texts[: len(prompts)]
+        for _ in Scheduler(writer, texts).run():
+            bar.update(writer.tokens)
+    return np.array([text.ids for text in texts], np.int32)
 
 
 def sampling_bytes(spec: ModelSpec, texts: int, length: int) -> int:
@@ -151,8 +149,12 @@ def _accelerator_bytes() -> float:
     return DEVICE_SHARE * (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
 
 
-class _Writer:
-    """A model's weights in Q8_0, and the `LayerCaches` of a batch of texts."""
+class _Writer(Engine):
+    """A model's weights in Q8_0, and the `LayerCaches` of a batch of texts.
+
+    Each pass over the weights is slow, so it has no prefill steps: prompts go a token at a time,
+    beside the replies. `tokens` counts those of the last step.
+    """
 
     def __init__(self, model: StreamedModel, rows: int, length: int, progress: bool) -> None:
         # These caches are of a model without layers. They say how stores are laid out.
@@ -163,24 +165,26 @@ class _Writer:
         self._is_resident = sampling_bytes(model.spec, rows, length) <= _accelerator_bytes()
         outer, layers, self._stores = jax.device_put(held) if self._is_resident else held
         self._model = ResidentModel(model.spec, model.dtype, outer, [(x, None) for x in layers])
-        self._position, self._shared = 0, dict[int, Store]()
+        self.policy, self.not_finite = (
+            Policy(rows, [rows], is_ordered=True),
+            not_finite(model.dtype),
+        )
+        self.tokens, self._lengths, self._shared = 0, np.zeros(rows, np.int32), dict[int, Store]()
 
-    def step(
-        self, tokens: np.ndarray, position: int, sampler: Sampler, seeds: np.ndarray
-    ) -> np.ndarray:
-        """Run each text's token at `position`, and draw the next. Position 0 starts anew."""
-        model, self._position = self._model, position
-        self._cache = replace(self._cache, lengths=jax.device_put(np.full_like(tokens, position)))
-        x = Runner(model, [Batch(tokens[:, None], np.ones_like(tokens))], self).run().states[0]
-        drawn = np.asarray(_draw(model.spec, model.outer, x, sampler, seeds, np.int32(position)))
+    def step(self, batch: Rows, size: int, ends: np.ndarray) -> tuple[np.ndarray, Array]:
+        tokens, counts = chunks_of(batch, size, ends)
+        self._lengths = np.array([each.cached if each else 0 for each in batch], np.int32)
+        self._cache = replace(self._cache, lengths=jax.device_put(self._lengths))
+        x = Runner(self._model, [Batch(tokens, np.ones_like(counts))], self).run().states[0]
         while self._shared:
             self._write(*self._shared.popitem())
-        if (drawn < 0).any():
-            raise SourceError(
-                "The model's logits are not finite. Its weights may be damaged, or too large "
-                f"for {model.dtype} activations."
-            )
-        return drawn
+        self.tokens = int(counts.sum())
+        return counts, x
+
+    def sample(self, batch: Rows, result: Array, is_due: np.ndarray) -> Emitted:
+        rows, model = rows_of(batch, is_due), self._model
+        drawn = _draw(model.spec, model.outer, result, rows.sampler, rows.seeds, self._lengths)
+        return Emitted(np.where(is_due, drawn, NO_TOKEN))
 
     def past(self, number: int) -> Past:
         owner = self._mixers[number].borrows
@@ -206,10 +210,10 @@ class _Writer:
             return
         for name, new in jax.device_get(_updated(mixer, None, entries, self._one_token)).items():
             places = tuple(
-                slice(self._position % (whole // part), None, whole // part)
-                for whole, part in zip(store[name].shape, new.shape, strict=True)
+                slice(None) if whole == rows else _places(self._lengths, whole // rows)
+                for whole, rows in zip(store[name].shape, new.shape, strict=True)
             )
-            np.copyto(store[name][places], new)
+            store[name][places] = new
 
     def _empty_stores(self, scratch: Path | None) -> list[Any]:
         """Layers with equal mixers share their files, since a process may open only so many."""
@@ -231,21 +235,21 @@ def _updated(spec: MixerSpec, store: Store | None, entries: Store, cache: Cache)
     return mixer.updated(store, stacked, jnp.ones_like(cache.lengths), cache)
 
 
+def _places(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Where each row's next token goes, along an axis with `capacity` places for each."""
+    return np.arange(len(lengths)) * capacity + lengths % capacity
+
+
 @xla.repeatable_jit(0)
 def _draw(
-    spec: ModelSpec, outer: Stack, x: Array, sampler: Sampler, seeds: Array, position: Array
+    spec: ModelSpec, outer: Stack, x: Array, sampler: Sampler, seeds: Array, positions: Array
 ) -> Array:
-    """Each row's next token, or -1 if its logits are not finite."""
-
-    def choose(logits: Array, seed: Array) -> Array:
-        if spec.suppressed_tokens:
-            logits = logits.at[jnp.array(spec.suppressed_tokens)].set(-jnp.inf)
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jnp.where(jnp.isfinite(logits.max()), sampler(logits, key), -1)
+    """Each row's next token."""
 
     def some_rows(rows: Array) -> Array:
         logits, _ = head(spec, outer, x[rows], jnp.ones((len(rows), 1), bool), Request())
-        return jax.vmap(choose)(logits[:, 0], seeds[rows])
+        own, *keys = jax.tree.map(lambda leaf: leaf[rows], (sampler, seeds, positions))
+        return own.draw(without(logits[:, 0], spec.suppressed_tokens), *keys)
 
     groups = math.ceil(len(x) / HEAD_ROWS)
     rows = jnp.arange(groups * math.ceil(len(x) / groups)).clip(max=len(x) - 1)

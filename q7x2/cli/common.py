@@ -4,7 +4,8 @@ import argparse
 import json
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import q7x2
 from q7x2.errors import naming_place
@@ -95,6 +96,19 @@ def load_model(source: "Source", options: argparse.Namespace) -> "q7x2.Model":
     model = q7x2.load(source, **model_settings(options), progress=True)
     source.fetched.container.close()  # or the pages that were read would stay mapped
     return model
+
+
+def appending_output(
+    options: argparse.Namespace, source: "Source", read: list[Any], suffix: str, facts: dict
+) -> AbstractContextManager[BinaryIO]:
+    """The output of a job that can be continued. `read` has its input, and then any other files."""
+    from q7x2.io.appending import appending, check_output
+
+    output = check_output(options.output, [*read, *source.files], suffix, options.overwrite)
+    model = [file for file in source.fetched.files if file.name != "README.md"]
+    names = "quant", "dtype", "precision"
+    facts = facts | {name: getattr(options, name) for name in names}
+    return appending(output, {"the input": read[:1], "the model": model}, facts, options.overwrite)
 
 
 def load_tower(source: "str | Source", options: argparse.Namespace) -> "q7x2.Tower":

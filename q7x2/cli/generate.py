@@ -1,19 +1,29 @@
-"""Stream a model's reply to a prompt."""
+"""Stream a model's reply to a prompt, or write replies for a file of prompts."""
 
 import argparse
+import json
 from typing import Any
 
 import q7x2
 from q7x2.cli import common
+from q7x2.errors import naming_place
+from q7x2.io.display import counted
+from q7x2.io.text import read_json
 
 EXAMPLE = """q7x2 generate HuggingFaceTB/SmolLM2-135M-Instruct --quant Q4_0 -p "Name three birds."
+  q7x2 generate HuggingFaceTB/SmolLM2-135M-Instruct --input in.jsonl -o out.jsonl --schema s.json
   q7x2 generate HuggingFaceTB/SmolVLM-256M-Instruct -p "What is this?" --image cat.jpg"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, precision="fast")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("-p", "--prompt", metavar="TEXT")
+    add("--input", metavar="IN.jsonl", help='lines with a "prompt" or "messages"; needs -o')
+    common.add_output(parser, "the replies to --input; a stopped run is continued", required=False)
     add = parser.add_argument
-    add("-p", "--prompt", metavar="TEXT", required=True)
+    add("--schema", metavar="FILE", help="a JSON Schema that each reply must fit")
+    add("--slots", metavar="N", type=common.count, help="lines at once; default by the memory")
     framing = parser.add_mutually_exclusive_group()
     framing.add_argument("--raw", action="store_true", help="skip the chat template")
     framing.add_argument("--system", metavar="TEXT", help="a system message")
@@ -63,30 +73,88 @@ def sampling_settings(source: Any, options: argparse.Namespace) -> dict[str, Any
     return {"max_new_tokens": None} | with_defaults(own, given)
 
 
-def run(options: argparse.Namespace) -> None:
-    from q7x2.inference.generation import single_run
-
+def run(options: argparse.Namespace) -> int:
     if not options.image and (options.mmproj or options.image_max_tokens):
         options.refuse("--mmproj and --image-max-tokens need --image")
+    if options.input is None and (options.output or options.overwrite or options.slots):
+        options.refuse("-o, --overwrite and --slots need --input")
+    if options.input is not None and (options.image or options.output is None):
+        options.refuse("--input needs -o OUT.jsonl, and takes no --image")
+    return _one_reply(options) if options.input is None else _in_bulk(options)
+
+
+def _one_reply(options: argparse.Namespace) -> int:
+    from q7x2.inference.completion import Completion, cut_note
+    from q7x2.inference.generation import open_ended_engine, streamed
+    from q7x2.inference.scheduler import Scheduler
+
     source = common.open_model(options)
-    settings = sampling_settings(source, options)
+    settings = _settings(source, options)
     model, prompt = (_with_images if options.image else _with_text)(source, options)
-    reply = single_run(model, prompt, tokenizer=source.tokenizer, **settings)
-    for piece in reply.text(0, reply.streamed()):
+    settings = settings.checked(model)
+    reply = Completion.of(model, prompt, settings, is_open_ended=True)
+    scheduler = Scheduler(open_ended_engine(model, settings, reply), [reply])
+    for piece in reply.text(source.tokenizer, streamed(scheduler, reply)):
         common.show(piece, end="")
     common.show("")
-    if reply.finish_reasons == ["length"]:
-        common.note(reply.cut_note)
+    if reply.finish_reason == "length":
+        common.note(cut_note(model, settings, len(reply.reply)))
+    return 0
+
+
+def _in_bulk(options: argparse.Namespace) -> int:
+    from q7x2.inference.bulk import answers, skip_answered
+    from q7x2.inference.lines import count_lines, read_lines
+    from q7x2.io.appending import checked_input
+
+    path = checked_input(options.input)
+    total, lines, source = count_lines(path), read_lines(path), common.open_model(options)
+    settings, framing = _settings(source, options), _framing(source, options)
+    facts = settings._asdict() | {"raw": framing.is_raw, "system": framing.system}
+    facts = {name: value for name, value in facts.items() if name not in ("tokenizer", "slots")}
+    read = [path, *filter(None, [options.schema])]
+    with common.appending_output(options, source, read, ".jsonl", facts) as output:
+        tally = skip_answered(lines, output, options.output)
+        if left := total - tally.lines:
+            if tally.lines:
+                common.note(f"Resuming after {counted(tally.lines, 'line')} of {total}.")
+            model = common.load_model(source, options)
+            for text in answers(model, settings, framing, lines, left, options.source):
+                output.write(text)
+                output.flush()
+                tally.add(json.loads(text))
+    common.show(f"{options.output} {'has' if left else 'already has'} {counted(total, 'line')}.")
+    if tally.cut:
+        common.note(f'Replies cut short, with finish_reason "length": {tally.cut} of {total}.')
+    if tally.errors:
+        common.note(f'error: Lines with an "error" in place of a reply: {tally.errors} of {total}.')
+    return int(tally.errors > 0)
+
+
+def _settings(source: Any, options: argparse.Namespace) -> Any:
+    """A schema is compiled here, so that a wrong one fails before the model is loaded."""
+    from q7x2.inference.completion import Settings
+
+    settings = Settings(**sampling_settings(source, options), tokenizer=source.tokenizer)
+    if options.schema is not None:
+        from q7x2.inference.grammar import Grammar
+
+        settings = settings._replace(schema=read_json(options.schema))
+        with naming_place(options.schema):
+            stops = frozenset(source.stop_tokens)
+            Grammar(settings.schema, source.tokenizer, stops, source.spec.vocab_size)
+    return settings._replace(slots=options.slots)
+
+
+def _framing(source: Any, options: argparse.Namespace) -> Any:
+    from q7x2.inference.bulk import Framing
+
+    return Framing(source.tokenizer, _is_raw(options, source.tokenizer), options.system)
 
 
 def _with_text(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", Any]:
     """The model and the prompt."""
-    model, tokenizer = common.load_model(source, options), source.tokenizer
-    if _is_raw(options, tokenizer):
-        return model, tokenizer.encode(options.prompt)
-    turns = {"system": options.system, "user": options.prompt}
-    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    return model, tokenizer.encode_chat(messages)
+    return common.load_model(source, options), _framing(source, options).ids(options.prompt)
 
 
 def _with_images(source: Any, options: argparse.Namespace) -> tuple["q7x2.Model", Any]:

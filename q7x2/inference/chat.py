@@ -1,7 +1,6 @@
 """A conversation that keeps its KV cache between turns."""
 
 import bisect
-import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,28 +10,29 @@ import numpy as np
 
 from q7x2.arguments import suggestion
 from q7x2.errors import ArgumentError, UnsupportedError, warn
-from q7x2.inference.growing import GrowingRun
-from q7x2.inference.scheduler import Settings
+from q7x2.inference.completion import Completion, Settings, cut_note
+from q7x2.inference.engine import ResidentEngine
+from q7x2.inference.generation import open_ended_engine, streamed
+from q7x2.inference.prefixes import common_length
+from q7x2.inference.scheduler import Scheduler
 from q7x2.io.display import counted
 from q7x2.io.sampling import with_defaults
-from q7x2.models.cache import Bookmark, Cache, bookmarked, can_truncate, moved_into, rewound
 from q7x2.models.checks import check_decoder
 from q7x2.models.model import Model, sampling_of
+from q7x2.models.slots import Bookmark
 from q7x2.tokenizer import Tokenizer
 from q7x2.tokenizer.interface import check_tokenizer, encode_prompt, escaped_chat, escaped_reply
 from q7x2.tokenizer.messages import reply_message
 
-_SETTINGS = set(Settings._fields) - {"tokenizer", "logprobs"}
+_SETTINGS = set(Settings._fields) - {"tokenizer", "logprobs", "slots"}
 
 
 class _Memory(NamedTuple):
     """What one turn leaves for the next."""
 
-    cache: Cache
-    capacity: int
-    tokens: list[int]  # those that the cache begins with. It may hold fewer, or others after them
+    engine: ResidentEngine
+    last: Completion  # the engine's cache holds all its tokens but the last
     bookmark: Bookmark | None
-    is_long: tuple[bool, ...]  # which RoPEs used their factors for long sequences
 
 
 class Chat:
@@ -85,19 +85,15 @@ class Chat:
             raise UnsupportedError("The model has no chat template. Use generate on plain text.")
         if unknown := min(settings.keys() - _SETTINGS, default=None):
             raise ArgumentError(f"Chat has no setting {unknown!r}.{suggestion(unknown, _SETTINGS)}")
-        for name in settings.keys() & {"stop_tokens", "stop_strings"}:
-            if isinstance(settings[name], Iterator):  # every turn reads them again
-                settings[name] = list(settings[name])
         self._model, self._tokenizer = model, tokenizer
         self._variables = dict(template_variables or {})
         self._asked_limit = settings.get("max_new_tokens")
         settings = with_defaults(sampling_of(model) if model_defaults else {}, settings)
         settings.setdefault("max_new_tokens", None)
-        self._settings = Settings(**settings, tokenizer=tokenizer)
-        # Wrong settings fail now, not at the first turn.
-        most = int(GrowingRun(model, [0], self._settings).budgets[0])
-        context = model.spec.context_length
-        self._longest_prompt = context + 1 - max(min(most, context // 4), 1)
+        self._settings = Settings(**settings, tokenizer=tokenizer).checked(model)
+        trial, context = Completion.of(model, [0], self._settings), model.spec.context_length
+        open_ended_engine(model, self._settings, trial)  # a wrong edit fails now, not in a turn
+        self._longest_prompt = context + 1 - max(min(trial.budget, context // 4), 1)
         self._lock, self._draws = threading.RLock(), Counter[int]()
         self._memory: _Memory | None = None
         self.messages: list[dict[str, Any]] = []
@@ -138,11 +134,11 @@ class Chat:
         with self._lock:
             history = list(self.messages)
             messages, prompt = self._fitted([*history, {"role": "user", "content": text}])
-            key, capacity = hash(tuple(prompt)), self._memory.capacity if self._memory else 0
+            key = hash(tuple(prompt))
             settings = self._settings._replace(seed=self._settings.seed + self._draws[key])
-            run = GrowingRun(self._model, prompt, settings, capacity)
+            turn = Completion.of(self._model, prompt, settings, is_open_ended=True)
             self._draws[key] += 1
-        return self._reply(run, history, messages, prompt)
+        return self._reply(turn, history, messages)
 
     def _fitted(self, messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
         """The opening messages and as many of the latest turns as fit, and their prompt."""
@@ -162,35 +158,31 @@ class Chat:
         return (kept := opening + messages[start:]), encode(kept)
 
     def _reply(
-        self,
-        run: GrowingRun,
-        history: list[dict[str, Any]],
-        messages: list[dict[str, Any]],
-        prompt: list[int],
+        self, turn: Completion, history: list[dict[str, Any]], messages: list[dict[str, Any]]
     ) -> Iterator[str]:
         """Run one turn, after which `messages` and the reply take the place of `history`."""
-        tokenizer = self._tokenizer
+        tokenizer, engine = self._tokenizer, self._resumed(turn)
 
         def finished(turns: Sequence[Mapping[str, Any]]) -> str:
             return escaped_chat(tokenizer, turns, add_generation_prompt=False, **self._variables)
 
-        self._resume(run, prompt)
-        computed, capacity, bookmark = len(prompt) - int(run.prefilled[0]), run.capacity, None
-        if run.budgets.any() and not can_truncate(run.state.cache, int(run.spans[0])):
+        scheduler, computed, bookmark = Scheduler(engine, [turn]), turn.pending, None
+        if turn.budget and not engine.slots.can_truncate(turn.likely_span):
             # A template may write a finished reply in another way than it opens one.
-            settled = encode_prompt(tokenizer, finished(messages))
-            run.prefill(np.array([_shared(settled, prompt[:-1])]))
-            bookmark = bookmarked(run.state.cache, int(run.prefilled[0]))
+            settled = np.array(encode_prompt(tokenizer, finished(messages)))
+            scheduler.admit()
+            scheduler.prefill(turn, common_length(settled, turn.prompt[:-1]))
+            bookmark = engine.slots.bookmark(turn.cached)
 
-        was_long, (streamed, recorded), pieces = run.is_long, itertools.tee(run.streamed()), []
-        for piece in run.text(0, streamed):
+        kind, pieces = engine.kind_of(turn), []
+        for piece in turn.text(tokenizer, streamed(scheduler, turn)):
             pieces.append(piece)
             yield piece
-        tokens = list(recorded)
+        tokens = [choice.token for choice in turn.reply]
         text = escaped_reply(tokenizer, "".join(pieces), tokens)
-        reply = reply_message(finished, tokenizer.decode(prompt[-16:]), text)
-        bookmark = bookmark if (run.capacity, run.is_long) == (capacity, was_long) else None
-        memory = _Memory(run.state.cache, run.capacity, prompt + tokens, bookmark, run.is_long)
+        reply = reply_message(finished, tokenizer.decode(turn.prompt[-16:]), text)
+        bookmark = bookmark if engine.kind_of(turn) == kind else None
+        memory = _Memory(engine, turn, bookmark) if turn.budget else None
         with self._lock:
             if self.messages != history:
                 raise ArgumentError(
@@ -199,33 +191,27 @@ class Chat:
                 )
             self._memory, self.messages[:] = memory, [*messages, reply]
             self.reply_tokens, self.taken_in = tokens, computed
-            self.finish_reason = run.finish_reasons[0]
+            self.finish_reason = turn.finish_reason
         if dropped := len(history) + 1 - len(messages):
             warn(
                 f"To fit the context, the oldest turns were dropped: {counted(dropped, 'message')}."
             )
-        if run.finish_reasons[0] == "length" and len(tokens) != self._asked_limit:
-            warn(run.cut_note)
+        if turn.finish_reason == "length" and len(tokens) != self._asked_limit:
+            warn(cut_note(self._model, self._settings, len(tokens)))
 
-    def _resume(self, run: GrowingRun, prompt: list[int]) -> None:
-        """Start the run from what the cache holds of `prompt`."""
-        # The cache's buffers are donated to the run, so a turn that is broken off leaves none.
+    def _resumed(self, turn: Completion) -> ResidentEngine:
+        """An engine for the turn, which is told how much of its prompt is in the cache."""
+        # The cache changes in place, so a turn that is broken off leaves none.
         with self._lock:
             memory, self._memory = self._memory, None
-        if memory is None or memory.is_long != run.is_long or memory.capacity > run.capacity:
-            run.start()
-            return
-        # The last token is always prefilled, as its logits start the reply.
-        cache, kept = rewound(memory.cache, _shared(memory.tokens, prompt[:-1]), memory.bookmark)
-        if run.capacity > memory.capacity:
-            cache = moved_into(run.new_cache(), cache)
-        run.start(cache, kept)
+        if memory is None:
+            return open_ended_engine(self._model, self._settings, turn)
+        engine, last, bookmark = memory
+        if engine.kind_of(last) == engine.kind_of(turn):
+            # The prompt's last token is always prefilled, as its logits start the reply.
+            shared = common_length(np.array(last.ids), turn.prompt[:-1])
+            turn.cached = engine.slots.rewind(len(last.ids) - 1, shared, bookmark)
+        return engine
 
     def __repr__(self) -> str:
         return f"Chat({self._model}, {len(self.messages)} messages)"
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of their common prefix."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

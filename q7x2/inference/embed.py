@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ from q7x2.tokenizer import Tokenizer
 from q7x2.tokenizer.interface import EncodedInput, encode_conversations, encode_inputs
 
 LEAST_LENGTH = 8
+BLOCK_TEXTS = 1024  # of a file, sorted by length and written together
 # The tokens in a batch. A CPU is fastest while a batch's activations stay in its caches.
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16384
 
@@ -52,12 +54,37 @@ def embed_texts(
         print(cat @ kitten)
         ```
     """
+    return _results(_as_embedder(model), tokenizer, _checked_texts("texts", texts), None, progress)
+
+
+def embedded_blocks(
+    model: Model, tokenizer: Tokenizer, texts: Iterator[str], rows: range
+) -> Iterator[np.ndarray]:
+    """`embed_texts` with progress, a block at a time, for the texts that have these indices."""
+    model, cut, first_cut = _as_embedder(model), 0, None
+    with progress_bar("Encoding", len(rows), "texts", True) as bar:
+        for start in rows[::BLOCK_TEXTS]:
+            inputs = _encoded(tokenizer, model.spec, list(islice(texts, BLOCK_TEXTS)), None)
+            indices = [start + at for at, each in enumerate(inputs) if each.is_truncated]
+            cut, first_cut = cut + len(indices), first_cut if cut else min(indices, default=None)
+            yield _outputs(model, inputs, bar, start)
+    _tell_cut(model.spec, cut, len(rows), first_cut)
+
+
+def vector_width(spec: ModelSpec) -> int:
+    """The size of a text's vector, or the number of a pair's scores."""
+    pooling = spec.pooling or Pooling(mode="last")
+    width = pooling.dense[-1][0] if pooling.dense else spec.width
+    width = pooling.labels - pooling.yes_no or width
+    return min(width, pooling.dimensions or width)
+
+
+def _as_embedder(model: Model) -> Model:
     check_model(model)
     pooling = model.spec.pooling or Pooling(mode="last")
     if pooling.labels:
         raise ArgumentError("This model is a reranker: it gives scores, not vectors. Use rerank.")
-    model = replace(model, spec=replace(model.spec, pooling=pooling))
-    return _results(model, tokenizer, _checked_texts("texts", texts), None, progress)
+    return replace(model, spec=replace(model.spec, pooling=pooling))
 
 
 def rerank(
@@ -117,48 +144,48 @@ def _results(
     model: Model, tokenizer: Tokenizer, texts: list[str], seconds: list[str] | None, progress: bool
 ) -> np.ndarray:
     """The pooled output for each text or pair, `[n, width or labels]`."""
-    spec, pooling = model.spec, model.spec.pooling
+    inputs = _encoded(tokenizer, model.spec, texts, seconds)
+    cut = [index for index, each in enumerate(inputs) if each.is_truncated]
+    _tell_cut(model.spec, len(cut), len(inputs), min(cut, default=None))
+    with progress_bar("Encoding", len(texts), "texts", progress) as bar:
+        return _outputs(model, inputs, bar)
+
+
+def _outputs(model: Model, inputs: list[EncodedInput], bar: Any, first: int = 0) -> np.ndarray:
+    """`_results` from ids. Errors count the inputs from `first`."""
+    lengths = [len(each.ids) for each in inputs]
+    budget = CPU_TOKENS if is_on_cpu(model) else ACCELERATOR_TOKENS
+    started = (
+        (indices, _run(model, [inputs[i] for i in indices], shape))
+        for indices, shape in batches_by_length(lengths, budget, _longest(model.spec))
+    )
+    results = np.empty((len(inputs), vector_width(model.spec)), np.float32)
+    # `pairwise` starts the next batch before this one is awaited, so the device never idles.
+    for batch, _ in pairwise(chain(started, [None])):
+        assert batch is not None
+        indices, outputs = batch
+        results[indices] = np.asarray(outputs)[: len(indices)]
+        if len(spoilt := indices[~np.isfinite(results[indices]).all(1)]):
+            raise SourceError(
+                f"The model's output is not finite for the text at index {first + spoilt.min()}. "
+                f"Its weights may be damaged, or too large for {model.dtype} activations."
+            )
+        bar.update(len(indices))
+    return results
+
+
+def _encoded(
+    tokenizer: Tokenizer, spec: ModelSpec, texts: list[str], seconds: list[str] | None
+) -> list[EncodedInput]:
+    """The ids of each text or pair, with its special tokens, cut to the model's limit."""
+    if not isinstance(tokenizer, Tokenizer):
+        raise ArgumentError(f"Expected a q7x2.Tokenizer, not {type(tokenizer).__name__}.")
+    pooling, most = spec.pooling, _longest(spec)
     assert pooling is not None
     if pooling.unsupported:
         raise UnsupportedError(
             f"This model's results need {pooling.unsupported}, so q7x2 cannot give them."
         )
-    longest = min(pooling.max_length or spec.context_length, spec.context_length)
-    inputs = _encoded(tokenizer, spec, texts, seconds, longest)
-    lengths = [len(each.ids) for each in inputs]
-    budget = CPU_TOKENS if is_on_cpu(model) else ACCELERATOR_TOKENS
-
-    started = (
-        (indices, _run(model, [inputs[i] for i in indices], shape))
-        for indices, shape in batches_by_length(lengths, budget, longest)
-    )
-    width = pooling.labels - pooling.yes_no or (
-        pooling.dense[-1][0] if pooling.dense else spec.width
-    )
-    results = np.empty((len(texts), min(width, pooling.dimensions or width)), np.float32)
-    with progress_bar("Encoding", len(texts), "texts", progress) as bar:
-        # `pairwise` starts the next batch before this one is awaited, so the device never idles.
-        for batch, _ in pairwise(chain(started, [None])):
-            assert batch is not None
-            indices, outputs = batch
-            results[indices] = np.asarray(outputs)[: len(indices)]
-            if len(spoilt := indices[~np.isfinite(results[indices]).all(1)]):
-                raise SourceError(
-                    f"The model's output is not finite for the text at index {spoilt.min()}. Its "
-                    f"weights may be damaged, or too large for {model.dtype} activations."
-                )
-            bar.update(len(indices))
-    return results
-
-
-def _encoded(
-    tokenizer: Tokenizer, spec: ModelSpec, texts: list[str], seconds: list[str] | None, most: int
-) -> list[EncodedInput]:
-    """The ids of each text or pair, with its special tokens, cut to `most` of them."""
-    if not isinstance(tokenizer, Tokenizer):
-        raise ArgumentError(f"Expected a q7x2.Tokenizer, not {type(tokenizer).__name__}.")
-    pooling = spec.pooling
-    assert pooling is not None
     prompt = pooling.prompt.lower() if pooling.lowercase else pooling.prompt
     if pooling.lowercase:
         texts, seconds = [text.lower() for text in texts], seconds and [s.lower() for s in seconds]
@@ -180,12 +207,22 @@ def _encoded(
     for ids, types, _ in inputs:
         while len(ids) > 1 and ids[-1] == pooling.padding_id:
             del ids[-1], types[-1]
-    if cut := [index for index, each in enumerate(inputs) if each.is_truncated]:
-        warn(
-            f"Texts were cut to this model's limit of {most} tokens: {len(cut)} of {len(inputs)}, "
-            f"the first at index {cut[0]}."
-        )
     return inputs
+
+
+def _longest(spec: ModelSpec) -> int:
+    """The most tokens of a text or pair."""
+    return min(
+        (spec.pooling and spec.pooling.max_length) or spec.context_length, spec.context_length
+    )
+
+
+def _tell_cut(spec: ModelSpec, count: int, total: int, first: int | None) -> None:
+    if count:
+        warn(
+            f"Texts were cut to this model's limit of {_longest(spec)} tokens: {count} of {total}, "
+            f"the first at index {first}."
+        )
 
 
 def _as_jinja(template: str) -> str:

@@ -1,17 +1,22 @@
 """`generate` and `stream`, and the replies that they give."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax import Array
 
+from q7x2.arguments import checked_count
 from q7x2.errors import ArgumentError
-from q7x2.inference.decode_loop import BURST
-from q7x2.inference.growing import GrowingRun
-from q7x2.inference.scheduler import Prompt, Run, Settings
+from q7x2.inference.completion import Completion, Prompt, Settings
+from q7x2.inference.engine import ResidentEngine
+from q7x2.inference.scheduler import Scheduler
+from q7x2.inference.sizing import sizes_for, sizes_for_one
 from q7x2.models.model import Model
 from q7x2.models.taps import EditFunctions, editable
 from q7x2.tokenizer import Tokenizer
+
+Schema = Mapping[str, Any]
 
 
 class Reply(list[int]):
@@ -21,8 +26,8 @@ class Reply(list[int]):
         logprobs: With `logprobs=True`, each id's log-probability under the model, before any
             penalty, processor or temperature. They add up to its `score`. Otherwise None.
         text: With a `tokenizer`, the text, up to the very start of a stop string. Otherwise None.
-        finish_reason: `"stop"` at a stop token or string, and `"length"` if the reply was cut at
-            `max_new_tokens` or at the end of the context.
+        finish_reason: `"stop"` at a stop token or string, or at the end of a schema's JSON.
+            `"length"` if the reply was cut at `max_new_tokens` or at the end of the context.
 
     Example:
         ```python
@@ -55,12 +60,14 @@ def generate(
     stop_strings: str | Iterable[str] | None = None,
     tokenizer: Tokenizer | None = None,
     logprobs: bool = False,
+    schema: Schema | Sequence[Schema | None] | None = None,
+    slots: int | None = None,
 ) -> list[Reply]:
-    """Continue prompts of any lengths together.
+    """Continue any number of prompts, of any lengths, by continuous batching.
 
     A reply ends before a stop token, at `max_new_tokens`, or where the model's context does. It
-    depends on its own prompt and `seed`, not on the rest of the batch, but copies of one prompt
-    are sampled differently. With `precision="fast"`, the batch's size also affects rounding.
+    depends on its own prompt and `seed`, not on the other prompts, but copies of one prompt are
+    sampled differently. With `precision="fast"`, the others also affect rounding.
 
     Args:
         model: A model from `load`.
@@ -77,11 +84,16 @@ def generate(
             so far, and multiplies the negative ones, as in transformers.
         logits_processor: A JAX function from logits `[B, V]` to new ones, compiled into the loop
             after the penalty. If it has a parameter `tokens` or `lengths`, it gets each row's ids
-            so far `[B, S]`, padded with -1, or their counts `[B]`.
+            so far `[B, S]`, padded with -1, or their counts `[B]`. With this or an `edit`, all
+            prompts run at once, each in its own row.
         edit: As for `tap`. The functions see padded chunks of the prompts, and then single tokens.
         stop_strings: A reply ends before the token in which one of these begins.
-        tokenizer: The model's, for `stop_strings` and each reply's `text`.
+        tokenizer: The model's, for `stop_strings`, a `schema` and each reply's `text`.
         logprobs: Give each reply its `logprobs`.
+        schema: A JSON Schema that every reply must fit, or a list with one or None for each prompt.
+            Such a reply ends when its JSON is complete, and not at a stop string. It needs the
+            extra `grammar`.
+        slots: The most sequences that run at once. By default this follows the device's memory.
 
     Returns:
         The new ids of each prompt, as a `Reply`.
@@ -94,17 +106,51 @@ def generate(
     """
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise ArgumentError("prompts must be a list of token id lists: [tokenizer.encode(text)].")
-    run = Run(model, list(prompts), _settings(locals()))
-    replies = [Reply() for _ in run.lengths]
-    logs: list[list[Any]] = [[] for _ in replies]
-    for row, token, logprob in run.choices(BURST):
-        replies[row].append(token)
-        logs[row].append(logprob)
-    for row, reply in enumerate(replies):
-        reply.finish_reason = run.finish_reasons[row]
-        reply.logprobs = logs[row] if logprobs else None
-        reply.text = None if tokenizer is None else "".join(run.text(row, reply))
-    return replies
+    completions, settings = _completions(model, list(prompts), _settings(locals()))
+    complete(model, settings, completions)
+    return [_reply(each, settings) for each in completions]
+
+
+def complete(model: Model, settings: Settings, completions: Sequence[Completion]) -> None:
+    """Run completions that were made with these `checked` settings, or variants of them."""
+    if not completions:
+        return
+    engine = ResidentEngine(model, settings, sizes_for(model, settings, completions))
+    for _ in Scheduler(engine, completions).run():
+        pass
+
+
+def _completions(
+    model: Model, prompts: list[Prompt], settings: Settings
+) -> tuple[list[Completion], Settings]:
+    """Also returns the checked settings that they share."""
+    schemas: Any = settings.schema
+    if not isinstance(schemas, list | tuple):
+        each_own = [settings := settings.checked(model)] * len(prompts)
+    elif len(schemas) != len(prompts):
+        raise ArgumentError(f"There are {len(prompts)} prompts, but {len(schemas)} schemas.")
+    else:
+        settings = settings._replace(schema=None).checked(model)
+        each_own = [settings._replace(schema=schema).checked(model) for schema in schemas]
+    completions = [Completion.of(model, *pair) for pair in zip(prompts, each_own, strict=True)]
+    copies = Counter[bytes]()
+    for completion in completions:
+        key = completion.seed.tobytes()
+        completion.reseed(settings.seed, copies[key])
+        copies[key] += 1
+    return completions, settings
+
+
+def _reply(completion: Completion, settings: Settings) -> Reply:
+    if completion.error:
+        raise completion.error
+    reply = Reply(choice.token for choice in completion.reply)
+    reply.finish_reason = completion.finish_reason or "length"
+    if settings.logprobs:
+        reply.logprobs = [choice.logprob or 0.0 for choice in completion.reply]
+    if settings.tokenizer:
+        reply.text = "".join(completion.text(settings.tokenizer))
+    return reply
 
 
 @editable
@@ -125,6 +171,7 @@ def stream(
     edit: EditFunctions | None = None,
     stop_strings: str | Iterable[str] | None = None,
     tokenizer: Tokenizer | None = None,
+    schema: Schema | None = None,
 ) -> Iterator[int]:
     """Continue one prompt. It and the other arguments are those of `generate`.
 
@@ -138,13 +185,28 @@ def stream(
             print(piece, end="")
         ```
     """
-    return Run(model, [prompt], _settings(locals())).streamed()
+    settings = _settings(locals()).checked(model)
+    completion = Completion.of(model, prompt, settings)
+    sizes = sizes_for_one(model, completion.span, completion.span, is_streamed=True)
+    return streamed(Scheduler(ResidentEngine(model, settings, sizes), [completion]), completion)
 
 
-def single_run(model: Model, prompt: Prompt, **settings: Any) -> GrowingRun:
-    """The run for one prompt and keyword arguments of `stream`, for callers that want its text."""
-    return GrowingRun(model, prompt, Settings(**settings))
+def open_ended_engine(model: Model, settings: Settings, first: Completion) -> ResidentEngine:
+    """For one sequence at a time, each of which may run to the end of the context."""
+    sizes = sizes_for_one(model, model.spec.context_length, first.likely_span, is_streamed=True)
+    return ResidentEngine(model, settings, sizes)
+
+
+def streamed(scheduler: Scheduler, completion: Completion) -> Iterator[int]:
+    """Run the scheduler, and give one completion's ids as they come."""
+    given = 0
+    for _ in scheduler.run():
+        new, given = completion.reply[given:], len(completion.reply)
+        yield from (choice.token for choice in new)
+    if completion.error:
+        raise completion.error
 
 
 def _settings(arguments: dict[str, Any]) -> Settings:
+    checked_count("max_new_tokens", arguments["max_new_tokens"], 0)
     return Settings(**{name: arguments[name] for name in Settings._fields if name in arguments})

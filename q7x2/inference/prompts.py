@@ -1,19 +1,17 @@
-"""Prompts: placing images among their tokens, and cutting a batch of them into prefill chunks."""
+"""Prompts with images among their tokens."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.display import counted
 from q7x2.io.gguf.rebalanced import check_marks
-from q7x2.models.checks import AXES, check_decoder, checked_overrides, checked_prompt
+from q7x2.models.checks import AXES, check_decoder, checked_prompt
 from q7x2.models.forward import embeddings_of
-from q7x2.models.layers.inputs import Overrides
 from q7x2.models.model import Model
 from q7x2.models.vision.images import ImageSource, as_images, layout_of, read_image, token_grid
 from q7x2.models.vision.sizing import Layout
@@ -201,87 +199,3 @@ def _positions(length: int, places: list[np.ndarray], grids: list[tuple[int, int
         positions[indices] = positions[indices[0]] + offsets
         positions[indices[-1] + 1 :] -= len(indices) - max(rows, columns)
     return positions
-
-
-class Prompts:
-    """The checked prompts of one generation, a row for each.
-
-    All rows run in one program. So if any prompt has embeddings, positions or groups, the others
-    are given those that they would have by default.
-    """
-
-    def __init__(self, model: Model, prompts: Sequence[Any]) -> None:
-        self._tokens = [
-            checked_prompt(model, prompt.tokens if isinstance(prompt, ImagePrompt) else prompt)
-            for prompt in prompts
-        ]
-        self.lengths = np.array([len(tokens) for tokens in self._tokens], np.int32)
-        self._images = {row: p for row, p in enumerate(prompts) if isinstance(p, ImagePrompt)}
-        for prompt in self._images.values():
-            given = map(prompt.arguments().get, Overrides._fields)
-            checked_overrides(model, (1, len(prompt)), *given)
-
-        self._embeddings = self._filled("embeddings", lambda ids: embeddings_of(model, ids))
-        self._positions = self._filled("positions", lambda ids: np.indices((len(ids), AXES))[0])
-        self._groups = self._filled("groups", np.zeros_like)
-
-    def contents(self) -> Iterator[bytes]:
-        """For each row, bytes that are equal only for equal prompts."""
-        for row, tokens in enumerate(self._tokens):
-            images = self._images[row].embeddings.tobytes() if row in self._images else b""
-            yield tokens.astype("<i4").tobytes() + images
-
-    def shifts(self) -> np.ndarray | None:
-        """For each row, the position of the token after its prompt, less that token's index."""
-        if self._positions is None:
-            return None
-        return np.array([each.max() + 1 - len(each) for each in self._positions], np.int32)
-
-    def longest_group(self, starts: np.ndarray) -> int:
-        """The most tokens in any group that lies after its row's start."""
-        remaining = (groups[starts[row] :] for row, groups in enumerate(self._groups or ()))
-        counts = (np.unique_counts(groups[groups != 0]).counts for groups in remaining)
-        return max((int(each.max(initial=0)) for each in counts), default=0)
-
-    def padded(self, size: int, filler: int) -> np.ndarray:
-        """All rows' tokens, `[B, size]`."""
-        batch = np.full((len(self._tokens), size), filler, np.int32)
-        for row, tokens in zip(batch, self._tokens, strict=True):
-            row[: len(tokens)] = tokens
-        return batch
-
-    def chunk(
-        self, starts: np.ndarray, size: int, limits: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Overrides]:
-        """Each row's next tokens `[B, size]`, how many of them are real, and their overrides.
-
-        A row stops at its limit, and before a group that would not fit whole.
-        """
-        ends = np.minimum(starts + size, limits).astype(np.int32)
-        for row, groups in enumerate(self._groups or ()):
-            while ends[row] < len(groups) and 0 != groups[ends[row]] == groups[ends[row] - 1]:
-                ends[row] -= 1
-
-        def cut(rows: list[np.ndarray] | None) -> Any:
-            if rows is None:
-                return None
-            batch = np.zeros((len(rows), size, *rows[0].shape[1:]), rows[0].dtype)
-            for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
-                batch[row, : end - start] = rows[row][start:end]
-            return batch
-
-        overrides = Overrides(cut(self._embeddings), cut(self._positions), cut(self._groups))
-        return cut(self._tokens), ends - starts, overrides
-
-    def _filled(self, field: str, default: Any) -> list[np.ndarray] | None:
-        """Each row's value of a field of `ImagePrompt`, or None if no row has one.
-
-        A row without one gets `default(tokens)`.
-        """
-        given = {row: getattr(prompt, field) for row, prompt in self._images.items()}
-        if all(value is None for value in given.values()):
-            return None
-        return [
-            jax.device_get(default(tokens)) if given.get(row) is None else given[row]
-            for row, tokens in enumerate(self._tokens)
-        ]

@@ -11,13 +11,14 @@ from jax import Array
 
 from q7x2 import xla
 from q7x2.errors import ArgumentError, SourceError, naming_place
-from q7x2.inference.scheduler import not_finite, power_of_two
+from q7x2.inference.completion import not_finite
 from q7x2.io.progress import progress_bar
 from q7x2.meshes import on_auto_axes
 from q7x2.models.cache import Cache, init_cache, with_reserved
 from q7x2.models.checks import check_context, check_decoder, checked_prompt
 from q7x2.models.forward import request_for_steps, run_model
 from q7x2.models.model import Model
+from q7x2.models.slots import power_of_two
 from q7x2.models.taps import EditFunctions, Request, checked_edit, editable
 
 MOST_ROWS = 8
@@ -88,7 +89,7 @@ def score_pairs(
                 scores.is_greedy[i] = is_top[own].all()
             bar.update(len(members))
     if np.isnan(scores.totals).any():
-        raise SourceError(not_finite(model, is_edited=bool(functions)))
+        raise SourceError(not_finite(model.dtype, is_edited=bool(functions)))
     return scores
 
 

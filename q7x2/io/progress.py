@@ -40,6 +40,7 @@ def progress_bar(label: str, total: int | None, unit: str, show: bool) -> Any:
         unit_scale=total is None or total > 10_000,  # show 1.2M for 1200000
         leave=False,
         delay=0.3,
+        miniters=0,  # or a postfix would wait for the count
     )
 
 
@@ -54,9 +55,12 @@ class _Lines:
 
     def __init__(self, label: str, total: int | None, unit: str, show: bool) -> None:
         self._label, self._total, self._unit, self._show = label, total, unit, show
-        self._done, self._has_printed = 0, False
+        self._done, self._has_printed, self._postfix = 0, False, ""
         self._start = time.monotonic()
         self._due = self._start + _FIRST_LINE_SECONDS
+
+    def set_postfix_str(self, text: str, refresh: bool = True) -> None:
+        self._postfix = f", {text}"
 
     def update(self, count: int = 1) -> None:
         self._done += count
@@ -64,12 +68,12 @@ class _Lines:
             return
         self._due, self._has_printed = now + _NEXT_LINE_SECONDS, True
         if not (self._total and self._done):
-            announce(f"{self._label}: {self._done:,} {self._unit}")
+            announce(f"{self._label}: {self._done:,} {self._unit}{self._postfix}")
             return
         share = self._done / self._total
         left = _duration((now - self._start) * max(1 / share - 1, 0))
         counts = f"{self._done:,} of {self._total:,} {self._unit}"
-        announce(f"{self._label}: {share:.0%}, {counts}, {left} left")
+        announce(f"{self._label}: {share:.0%}, {counts}{self._postfix}, {left} left")
 
     def __enter__(self) -> Self:
         return self

@@ -96,6 +96,15 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         lock.release()
 
 
+def progress_folder(output: Path) -> Path:
+    """`OUTPUT.resume`, which need not exist yet."""
+    if (folder := output.with_name(f"{output.name}.resume")).is_file():
+        raise OutputError(
+            f"{folder} is a file, but progress is saved in a folder of that name. Move it."
+        )
+    return folder
+
+
 class SavedSteps(ExitStack):
     """The finished steps of a run that will write `output`, in the folder `OUTPUT.resume`.
 
@@ -108,16 +117,12 @@ class SavedSteps(ExitStack):
 
     def __init__(self, output: Path, inputs: object, *, is_dry: bool = False) -> None:
         super().__init__()
-        self.folder, self._is_dry = output.with_name(f"{output.name}.resume"), is_dry
+        self.folder, self._is_dry = progress_folder(output), is_dry
         self._run = fingerprint(inputs)[:_HASH_DIGITS]
 
     def __enter__(self) -> Self:
         if not self.folder.parent.is_dir():
             raise OutputError(f"To save progress, create the folder {self.folder.parent} first.")
-        if self.folder.is_file():
-            raise OutputError(
-                f"{self.folder} is a file, but progress is saved in a folder of that name. Move it."
-            )
         with ExitStack() as lock:
             lock.enter_context(locked(self.folder / "lock", wait=False))
             self.enter_context(cleaning_up(self._remove_if_empty))  # once the lock is released

@@ -34,10 +34,28 @@ def read_text(path: StrPath, limit: int = MAX_CHARACTERS) -> str:
     return text.getvalue()
 
 
-def text_blocks(path: StrPath) -> Iterator[str]:
-    """`read_text` in parts of about `BLOCK_BYTES`, none empty, read as they are needed."""
+def text_lines(path: StrPath, limit: int, *, strict: bool = True) -> Iterator[str]:
+    """The lines of `text_blocks`, without their ends. One over `limit` is cut soon after it."""
+    line = io.StringIO()
+    for block in text_blocks(path, strict=strict):
+        for number, part in enumerate(block.split("\n")):
+            if number:
+                yield line.getvalue()
+                line = io.StringIO()
+            if line.tell() <= limit:
+                line.write(part)
+    if line.tell():
+        yield line.getvalue()
+
+
+def text_blocks(path: StrPath, *, strict: bool = True) -> Iterator[str]:
+    """`read_text` in parts of about `BLOCK_BYTES`, none empty, read as they are needed.
+
+    Unless it is `strict`, bytes that are not UTF-8 become lone surrogates, and after the first line
+    null characters pass, for a caller that refuses only their lines.
+    """
     file, line = expand_home(path), 1
-    characters = webencodings.IncrementalDecoder("utf-8", errors="strict")
+    characters = webencodings.IncrementalDecoder("utf-8", "strict" if strict else "surrogateescape")
     decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     with reading(file), file.open("rb") as stream:
         for data in chain(iter(partial(stream.read, BLOCK_BYTES), b""), [b""]):
@@ -46,7 +64,7 @@ def text_blocks(path: StrPath) -> Iterator[str]:
             except UnicodeDecodeError as error:
                 raise _undecodable(str(file), error, line) from None
             line += text.partition("\0")[0].count("\n")
-            if "\0" in text:
+            if "\0" in text and (strict or line == 1):
                 raise _not_text(str(file), line)
             if text:
                 yield text

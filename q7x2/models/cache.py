@@ -5,12 +5,12 @@ caches, and how it reads and writes that, is up to its mixer.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.tree import static
@@ -63,12 +63,14 @@ class Cache(Paging):
     lengths: Array
     reserved: Array
     overflowed: Array
+    _rows: Array | None  # [B], if the batch is only some of the stores' rows; -1 pads it
     pages: int = static()
     page_size: int = static()
     dtype: str = static()
     _kinds: tuple[tuple[LayerSpec, int], ...] = static()  # each stack's spec and layer count
     _is_contiguous: bool = static()  # every row has only ever used its own stretch of the pool
-    _most_tokens: int | None = static()  # a bound on every row's length: see `with_most_tokens`
+    _most_tokens: int | None = static()  # an accelerator reads no more of a row than this
+    _most_pages: int = static()  # that a row may ever have; a shorter window is a ring buffer
     _mesh: Mesh | None = static()
 
     @property
@@ -137,6 +139,10 @@ class Cache(Paging):
         Raises:
             CapacityError: If no page is free for the copy of a partly filled one.
         """
+        return _copy_row(*self._sharing_pages(source, target))
+
+    def _sharing_pages(self, source: int, target: int) -> tuple[Self, np.ndarray, np.ndarray]:
+        """A fork's block table, and the pairs of rows and of pages that are yet to be copied."""
         source, target = self._row(source), self._row(target)
         if source == target:
             raise ArgumentError(f"Row {source} cannot be forked into itself.")
@@ -148,7 +154,7 @@ class Cache(Paging):
         cache = cache._with(block_table=table, lengths=lengths).reserve(target, length)
         last = max(length - 1, 0) // self.page_size
         last_pages = np.maximum(np.asarray(cache.block_table)[[source, target], last], 0)
-        return _copy_row(cache, np.array([source, target]), last_pages)
+        return cache, np.array([source, target]), last_pages
 
     def truncate(self, row: int, tokens: int) -> Self:
         """Drop all of a row but its first `tokens`. It keeps its reservation.
@@ -178,7 +184,7 @@ class Cache(Paging):
             raise ArgumentError(
                 f"Row {row} holds {lengths[row]} tokens, so it cannot keep {tokens}."
             )
-        if 0 < tokens < lengths[row] and not can_truncate(self, lengths[row]):
+        if 0 < tokens < lengths[row] and lengths[row] > min(self._truncation_limits()):
             raise UnsupportedError(
                 f"Row {row} cannot go back from {lengths[row]} tokens to {tokens}, because this "
                 "model's recurrent or windowed layers have overwritten that state. Fork the row "
@@ -225,14 +231,15 @@ class Cache(Paging):
         return replace(self, _stores=stores, lengths=self.lengths + counts, overflowed=overflowed)
 
     def _with(self, **arrays: np.ndarray) -> Self:
-        changes: dict[str, Any] = put(arrays)
+        """The arrays go to the device, unless the bookkeeping is on the host, as in `Slots`."""
+        changes: dict[str, Any] = put(arrays) if isinstance(self.lengths, Array) else dict(arrays)
         if self._is_contiguous and (table := arrays.get("block_table")) is not None:
             is_at_home = table.ravel() == np.arange(table.size)
             changes["_is_contiguous"] = bool((is_at_home | (table.ravel() == _NO_PAGE)).all())
         return replace(self, **changes)
 
     def _free(self, table: np.ndarray) -> np.ndarray:
-        return np.setdiff1d(np.arange(self.pages), table)
+        return np.flatnonzero(np.bincount(table[table != _NO_PAGE], minlength=self.pages) == 0)
 
     def _row(self, row: int) -> int:
         if checked_count("A row", row, 0) >= len(self.lengths):
@@ -272,6 +279,13 @@ def init_cache(
         cache = q7x2.init_cache(model, batch=4, max_tokens=1024, dtype="Q8_0")
         ```
     """
+    return with_empty_stores(cache_layout(model, batch, max_tokens, dtype, page_size, pages))
+
+
+def cache_layout(
+    model: Model | Layer, batch: int, max_tokens: int, dtype: Any, page_size: int, pages: int | None
+) -> Cache:
+    """`init_cache`'s result without its stores, which take the memory."""
     batch, page_size = checked_count("batch", batch), checked_count("page_size", page_size)
     max_tokens, usual = checked_count("max_tokens", max_tokens), model.dtype
     if isinstance(model, Model):
@@ -284,7 +298,7 @@ def init_cache(
     else:
         pages, max_tokens = checked_count("pages", pages), 0
         table = np.full((batch, row_pages), _NO_PAGE)
-    cache = Cache(
+    return Cache(
         _stores=(),
         block_table=put(table.astype(np.int32)),
         lengths=put(np.zeros(batch, np.int32)),
@@ -296,23 +310,20 @@ def init_cache(
         _kinds=model._kinds(),
         _is_contiguous=is_contiguous,
         _most_tokens=None,
+        _most_pages=row_pages,
+        _rows=None,
         _mesh=mesh_of(model),
     )
+
+
+def with_empty_stores(cache: Cache) -> Cache:
     # Only the stores go on the mesh, so that the counts suit a mesh with either kind of axis.
-    return replace(cache, _stores=_with_empty_stores(cache)._stores)
+    return replace(cache, _stores=_allocated(cache)._stores)
 
 
 def with_reserved(cache: Cache, tokens: np.ndarray) -> Cache:
     """The cache with each row's reservation lowered to `tokens`, `[B]`. It keeps its pages."""
     return cache._with(reserved=tokens)
-
-
-def with_most_tokens(cache: Cache, tokens: int) -> Cache:
-    """The cache with a bound on the tokens that any row holds when a step reads it.
-
-    An accelerator then reads no further. The bound is static, so each value compiles anew.
-    """
-    return replace(cache, _most_tokens=tokens)
 
 
 def cached_names(model: Model, cache: Cache) -> dict[str, tuple[int, str]]:
@@ -342,20 +353,22 @@ def _gathered(stacked: Array, layer_index: Index, mesh: Mesh | None) -> Array:
 
 @jax.jit
 @on_auto_axes
-def _with_empty_stores(cache: Cache) -> Cache:
+def _allocated(cache: Cache) -> Cache:
     """On a mesh, each device allocates only its own shard."""
     stores = tuple(mixer_for(spec.mixer).empty_store(count, cache) for spec, count in cache._kinds)
     return constrained(replace(cache, _stores=stores), cache._mesh)
 
 
-@jax.jit
 @on_auto_axes
-def _copy_row(cache: Cache, rows: Array, last_pages: Array) -> Cache:
+def with_row_copied(cache: Cache, rows: Array, last_pages: Array) -> Cache:
     stores = tuple(
         cache._mixer(stack).forked(store, rows, last_pages, cache)
         for stack, store in enumerate(cache._stores)
     )
     return constrained(replace(cache, _stores=stores), cache._mesh)
+
+
+_copy_row = jax.jit(with_row_copied)
 
 
 def _storage(dtype: Any) -> str:
@@ -366,53 +379,3 @@ def _storage(dtype: Any) -> str:
         choices = ", ".join(known.values())
         raise ArgumentError(f"A cache cannot be stored as {name}. Choose from {choices}.")
     return known[name.lower()]
-
-
-# For reusing a prefix: carrying a cache of one row over to a text that begins in the same way.
-
-
-class Bookmark(NamedTuple):
-    """A copy of the stores that later tokens overwrite, when the row held `length` tokens."""
-
-    length: int
-    stores: dict[int, Store]  # by stack
-
-
-def can_truncate(cache: Cache, length: int) -> bool:
-    """Whether a row of this length could be truncated to any other."""
-    return length <= min(cache._truncation_limits())
-
-
-def bookmarked(cache: Cache, length: int) -> Bookmark:
-    """What `rewound` needs to come back to the cache as it is now, with `length` tokens."""
-    limits = cache._truncation_limits()
-    limited = {stack: own for stack, own in enumerate(cache._stores) if limits[stack] < np.inf}
-    return Bookmark(length, jax.tree.map(jnp.copy, limited))
-
-
-def rewound(cache: Cache, most: int, bookmark: Bookmark | None) -> tuple[Cache, int]:
-    """The cache with as many of its first `most` tokens as it can go back to, and their count."""
-    held = int(np.asarray(cache.lengths)[0])
-    length = min(most, held)
-    if length < held and not can_truncate(cache, held):
-        length = 0
-        if bookmark is not None and bookmark.length <= most:
-            length, saved = bookmark.length, jax.tree.map(jnp.copy, bookmark.stores)
-            stores = tuple(saved.get(stack, own) for stack, own in enumerate(cache._stores))
-            cache = replace(cache, _stores=stores)
-    return cache._with(lengths=np.array([length], np.int32)), length
-
-
-def moved_into(larger: Cache, cache: Cache) -> Cache:
-    """The empty cache `larger`, with the tokens of `cache`. Both are from a plain `init_cache`."""
-    return replace(_copied(larger, cache._stores), lengths=cache.lengths)
-
-
-@jax.jit(donate_argnums=0)
-@on_auto_axes
-def _copied(larger: Cache, stores: tuple[Store, ...]) -> Cache:
-    """A single row's tokens lie at the start of each pool, whatever its size."""
-    stores = jax.tree.map(
-        lambda new, old: lax.dynamic_update_slice(new, old, [0] * new.ndim), larger._stores, stores
-    )
-    return constrained(replace(larger, _stores=stores), larger._mesh)

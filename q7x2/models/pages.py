@@ -30,6 +30,7 @@ from q7x2.quants.quantizers.tiles import encode_traced
 
 FLOAT_STORAGE = ("float32", "bfloat16", "float16")
 PACKED_STORAGE = ("Q8_0", "Q4_0")
+LARGE_PAGE = 128  # attention reads pages of a multiple of this in place, and gathers smaller ones
 _LARGEST_PACKED = 8 * 65504  # Q4_0's lowest level times the largest float16 scale
 
 Store = dict[str, Array]  # a mixer's part of a cache: here the pools "k" and "v"
@@ -45,6 +46,8 @@ class Paging:
     dtype: str
     _is_contiguous: bool
     _most_tokens: int | None
+    _most_pages: int
+    _rows: Array | None
     _mesh: Mesh | None
 
 
@@ -105,6 +108,10 @@ class PagedKV:
         """A static bound on the places in use."""
         return min(self.capacity, self.most_tokens or self.capacity)
 
+    @property
+    def has_large_pages(self) -> bool:
+        return self.page_size % LARGE_PAGE == 0
+
     def used(self) -> Array:
         """The places in use in the longest row."""
         return jnp.minimum(self.lengths.max(), self.capacity)
@@ -121,7 +128,7 @@ class PagedKV:
         if self.storage in PACKED_STORAGE:
             keys, values = (decode(self._read(name, start, size), self.storage) for name in "kv")
             return Keys(Banded.of(keys.mT), Banded.of(values), positions)
-        if not self.is_contiguous:
+        if not (self.is_contiguous or self._is_one_page(size)):
             keys, values = (self._read(name, start, size).view(self.storage) for name in "kv")
             return Keys(Banded.of(keys), Banded.of(values), positions)
 
@@ -150,15 +157,13 @@ class PagedKV:
         return {name: self._written(name, fresh[name], slots) for name in self.pools}
 
     def _written(self, name: str, new: Array, slots: Array) -> Array:
-        """A pool with `new` `[layers, B, T, H, D]` at `slots` `[B * T]`, skipping any -1.
+        """A pool with `new` `[layers, B, T, H, D]` at `slots` `[B * T]`, skipping any -1."""
+        by_token = lax.collapse(_pack(new, self.storage), 1, 3).swapaxes(0, 1)
+        return xla.scattered(self.pools[name], token_axis(name, self.storage), slots, by_token)
 
-        Every axis gets a start index, in order. XLA would otherwise transpose the pool for that.
-        """
-        axis, packed = token_axis(name, self.storage), _pack(new, self.storage)
-        by_token = jnp.expand_dims(lax.collapse(packed, 1, 3).swapaxes(0, 1), axis + 1)
-        starts = slots[:, None] * (np.arange(4) == axis).astype(np.int32)[None]
-        axes = lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3))
-        return lax.scatter(self.pools[name], starts, by_token, axes, mode="drop")
+    def _is_one_page(self, size: int) -> bool:
+        """Whether `size` places of every row are a single slice of the pool."""
+        return len(self.lengths) == 1 and size <= self.page_size
 
     def _read(self, name: str, start: Array, size: int, dims: range | None = None) -> Array:
         """`size` places of each row, as stored: `[B, kv_heads, the pool's last two axes]`.
@@ -180,6 +185,10 @@ class PagedKV:
         if self.is_contiguous:
             by_row = pool.reshape(*pool.shape[:axis], -1, self.capacity, *pool.shape[axis + 1 :])
             return jnp.moveaxis(part(by_row, axis + 1, start, size), axis - 1, 0)
+
+        if self._is_one_page(size):
+            page, within = divmod(start, self.page_size)
+            return part(pool, axis, self.table[0, page] * self.page_size + within, size)[None]
 
         def one_row(pages: Array) -> Array:
             def one_page(page: Array) -> Array:

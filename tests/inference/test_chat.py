@@ -9,7 +9,7 @@ import pytest
 
 import q7x2
 from q7x2.cli import main
-from q7x2.inference import scheduler
+from q7x2.inference import decode_loop
 from q7x2.io.terminal import printable
 from tests.support.families import folder_of  # noqa: F401
 from tests.support.templates import HARMONY, THINKING
@@ -23,13 +23,13 @@ SETTINGS = {"max_new_tokens": 6, "stop_tokens": ()}
 @pytest.fixture
 def prefilled(monkeypatch):
     """The ids that reach the prefill program."""
-    seen, prefill = [], scheduler.prefill
+    seen, prefill = [], decode_loop.step
 
-    def recording(model, rules, state, tokens, counts, overrides):
+    def recording(model, request, cache, tokens, counts, *rest):
         seen.extend(tokens[0, : counts[0]].tolist())
-        return prefill(model, rules, state, tokens, counts, overrides)
+        return prefill(model, request, cache, tokens, counts, *rest)
 
-    monkeypatch.setattr(scheduler, "prefill", recording)
+    monkeypatch.setattr(decode_loop, "step", recording)
     return seen
 
 

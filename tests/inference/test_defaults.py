@@ -8,11 +8,11 @@ import transformers
 
 import q7x2
 from q7x2.cli import main
-from q7x2.inference.generation import single_run
 from q7x2.io.known_keys import GENERATION_CONFIG
 from q7x2.io.terminal import printable
 from tests.support.adapters import write_adapter
 from tests.support.families import folder_of  # noqa: F401
+from tests.support.generation import open_ended
 from tests.support.numeric import random_tokens
 from tests.support.tiny import reference_logits
 
@@ -116,7 +116,7 @@ def test_a_reply_runs_to_the_context_and_says_so(tiny_llama, tmp_path, capsys):
     prompt = tokenizer.encode_chat(HI)
     (ids,) = q7x2.generate(model, [prompt], 2000, repetition_penalty=1.3)
     assert len(prompt + ids) == 1025
-    assert single_run(model, prompt, max_new_tokens=None).capacity == 512
+    assert open_ended(model, prompt, max_new_tokens=None)[0].capacity == 512
     assert main(["generate", str(folder), "-p", "Hi", "--precision", "exact"]) == 0
     out, err = capsys.readouterr()
     assert out == printable(tokenizer.decode(ids)) + "\n"
@@ -130,17 +130,17 @@ def test_a_reply_runs_to_the_context_and_says_so(tiny_llama, tmp_path, capsys):
 @pytest.mark.slow
 def test_windowed_layers_survive_a_growing_cache(folder_of):
     model, prompt = q7x2.load(folder_of("mistral")), random_tokens(200).tolist()
-    run = single_run(model, prompt, max_new_tokens=330, stop_tokens=())
-    first, reply = run.capacity, list(run.streamed())
+    slots, tokens = open_ended(model, prompt, max_new_tokens=330, stop_tokens=())
+    first, reply = slots.capacity, list(tokens)
     logits = reference_logits(folder_of("mistral"), [prompt + reply])[0]
-    assert (first, run.capacity) == (512, 1024)
+    assert (first, slots.capacity) == (512, 1024)
     assert reply == logits[199:-1].argmax(-1).tolist()
 
 
 @pytest.mark.slow
 def test_longrope_switches_only_when_the_reply_gets_there(folder_of):
     folder, prompt = folder_of("phi3"), random_tokens(20).tolist()
-    reply = single_run(q7x2.load(folder), prompt, max_new_tokens=None, stop_tokens=()).streamed()
+    _, reply = open_ended(q7x2.load(folder), prompt, max_new_tokens=None, stop_tokens=())
     ids = prompt + [next(reply) for _ in range(25)]
     short, long = (reference_logits(folder, [ids[:end]])[0].argmax(-1) for end in (32, 44))
     assert ids[20:] == [*short[19:], *long[32:]]

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import q7x2
-from q7x2.inference import decode_loop
-from q7x2.inference.generation import single_run
-from q7x2.inference.scheduler import Choice, StopStrings
+from q7x2.inference.completion import Choice, StopStrings
 from q7x2.inference.scoring import score_pairs
+from tests.support.generation import BURST, recorded_bursts
 from tests.support.hooks import hooked, reference_model, twins  # noqa: F401
 from tests.support.numeric import random_tokens, relative_error
 from tests.test_accelerators import as_on_a_gpu  # noqa: F401
@@ -89,10 +88,10 @@ def test_a_penalty_a_processor_and_an_edit_give_transformers_tokens(model, tiny_
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_an_accelerators_burst_has_no_data_dependent_control_flow(model):
-    run = single_run(model, PROMPTS[0], **EXTRAS)
-    run.start()
-    burst = decode_loop.advance.trace(model, run._rules_for(1), run.state, decode_loop.BURST).jaxpr
+def test_an_accelerators_burst_has_no_data_dependent_control_flow(model, monkeypatch):
+    calls = recorded_bursts(monkeypatch)
+    q7x2.generate(model, PROMPTS[:1], 2, stop_tokens=(), **EXTRAS)
+    burst = BURST.trace(*calls[0]).jaxpr
     assert "scan[" in str(burst)
     assert "cond[" not in str(burst)
     assert "while[" not in str(burst)
@@ -126,7 +125,7 @@ def test_tokens_are_held_back_only_while_they_may_be_a_stop_string(
     watch, released = StopStrings(tokenizer, stops), []
     for token in tokenizer.encode("é the café"):
         if not watch.is_found:
-            released += watch.add(Choice(0, token, None))
+            released += watch.add(Choice(token, None))
     texts = [tokenizer.decode(c.token for c in choices) for choices in (released, watch.rest())]
     assert (texts, watch.tail) == ([given, rest], tail)
 

@@ -22,6 +22,7 @@ SPEC = q7x2.Attention(heads=3, kv_heads=1, head_dim=64)
 MASKS = {
     "prefill": ({}, 50, 128, [70, 0]),
     "decode": ({"sinks": True, "softcap": 2.0}, 1, 512, [300, 5]),
+    "paged": ({}, 1, 384, [300, 130]),
     "ring": ({"window": 100}, 70, 128, [333, 128]),
     "copied": ({"window": 20, "head_dim": 40, "kv_heads": 3}, 140, 32, [45, 3]),
     "encoder": ({"causal": False, "window": 30}, 90, None, [0, 0]),
@@ -57,7 +58,7 @@ def test_attention_agrees_with_numpy(name, used):
     tokens = np.arange(new)
     group_ends = np.where((tokens > 10) & (tokens < 75), 74, tokens) if name == "image" else tokens
 
-    past = None
+    past, table = None, np.array([[7, 2, 4], [0, 5, -1]], np.int32) if name == "paged" else None
     if capacity:
         # Places that hold no token have what an earlier sequence left. Row 0 is another device's.
         shape = 2, spec.kv_heads, 3 * capacity, spec.head_dim
@@ -65,10 +66,21 @@ def test_attention_agrees_with_numpy(name, used):
         for row, length in enumerate(lengths):
             for at in range(length):
                 slot = (1 + row) * capacity + at % capacity
+                slot = slot if table is None else table[row, at // 128] * 128 + at % 128
                 keys[1, :, slot], values[1, :, slot] = k[row, at], v[row, at]
         pools = {"k": jnp.asarray(keys.mT).view("u2"), "v": jnp.asarray(values).view("u2")}
         past = PagedKV(
-            pools, 1, None, jnp.int32(lengths), "bfloat16", 16, True, None, capacity, 512, 1
+            pools,
+            1,
+            table,
+            jnp.int32(lengths),
+            "bfloat16",
+            128,
+            table is None,
+            None,
+            capacity,
+            512,
+            1,
         )
     new_q, *new_kv = (
         jnp.stack([each[row, at : at + new] for row, at in enumerate(lengths)])

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import q7x2
-from q7x2.inference.generation import single_run
 from q7x2.models.cache import read_cached
+from tests.support.generation import open_ended
 from tests.support.numeric import random_tokens
 
 CHUNKS = random_tokens(3, 24)  # not a multiple of the data axis
@@ -21,15 +21,16 @@ def shares(cache):
 
 
 def results(model):
-    run = single_run(model, CHUNKS[0], max_new_tokens=4, stop_tokens=())
+    slots, tokens = open_ended(model, CHUNKS[0], max_new_tokens=4, stop_tokens=())
     imatrix = q7x2.collect_imatrix(model, CHUNKS)
     names = [name for name in imatrix if name.startswith("blk.1.")]
     return {
         "logits": np.asarray(jax.jit(q7x2.forward)(model, CHUNKS[:2])),
         "perplexity": q7x2.evaluate(model, CHUNKS).perplexity,
-        "reply": list(run.streamed()),
-        "keys": read_cached(model, run.state.cache, 1, "k", np.arange(16)),
-        "cache_shares": list(shares(run.state.cache)),
+        "reply": list(tokens),
+        "replies": q7x2.generate(model, CHUNKS[:, :20], 4, stop_tokens=(), slots=2),
+        "keys": read_cached(model, slots.cache.reserve(0, 16), 1, "k", np.arange(16)),
+        "cache_shares": list(shares(slots.cache)),
         "chunks": imatrix.chunk_count,
         **{name: imatrix.importance(name, model.tensor(name).shape) for name in names},
     }

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AxisType
 
 import q7x2
-from q7x2.models.cache import moved_into
+from q7x2.models.slots import Room, Slots
 from tests.support.hlo import executed
 from tests.support.numeric import random_tokens, relative_error
 from tests.support.on_mesh import shares
@@ -47,7 +47,9 @@ def one_sequence(source):
         assert all(pool.is_deleted() for pool in pools)
         found.append(logits)
     assert relative_error(np.hstack(found), q7x2.forward(q7x2.load(source), tokens)) < 1e-4
-    assert shares(moved_into(q7x2.init_cache(model, max_tokens=2048), cache)) == {1 / 4}
+    slots = Slots(model, Room(slots=1, reach=1024, row_pages=4, pages=4), None)
+    assert slots.reserve(0, 1000)
+    assert (slots.room.pages, shares(slots.cache)) == (8, {1 / 4})
 
 
 def packed_rows(source):

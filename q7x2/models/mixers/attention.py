@@ -88,7 +88,7 @@ class AttentionMixer(Mixer):
             cache.lengths,
             cache.dtype,
             cache.page_size,
-            is_contiguous=cache._is_contiguous or self._ring_pages(cache) > 0,
+            is_contiguous=cache._rows is None if self._ring_pages(cache) else cache._is_contiguous,
             most_tokens=cache._most_tokens,
             capacity=table.shape[1] * cache.page_size,
             span=cache.block_table.shape[1] * cache.page_size,
@@ -142,14 +142,14 @@ class AttentionMixer(Mixer):
     def _ring_pages(self, cache: Paging) -> int:
         """The pages in each row's ring, or 0 if the layer uses the block table."""
         needed = -(-(self.spec.window or 0) // cache.page_size)
-        return needed if needed < cache.block_table.shape[1] else 0
+        return needed if needed < cache._most_pages else 0
 
     def _table(self, cache: Paging) -> Array:
         """The pages of each row, `[B, pages of a row]`."""
-        batch, ring_pages = len(cache.lengths), self._ring_pages(cache)
-        if ring_pages:
-            return jnp.arange(batch * ring_pages).reshape(batch, ring_pages)
-        return cache.block_table
+        if not (ring_pages := self._ring_pages(cache)):
+            return cache.block_table
+        rows = jnp.arange(len(cache.lengths)) if cache._rows is None else cache._rows
+        return rows[:, None] * ring_pages + jnp.arange(ring_pages)[None]
 
 
 class LatentAttentionMixer(AttentionMixer):

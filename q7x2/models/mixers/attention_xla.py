@@ -129,6 +129,8 @@ def _add_past(
     spec: Attention, state: Partial, queries: _Queries, past: PagedKV, on_cpu: bool
 ) -> Partial:
     queries = replace(queries, positions=queries.positions + past.lengths[:, None])
+    if on_cpu and past.has_large_pages and not past.is_contiguous:
+        return _add_by_row(spec, state, queries, past)
     if on_cpu:
         past = replace(past, table=None) if past.is_contiguous else past  # `tile` does not use it
         return _add_used_tiles(spec, state, queries, past)
@@ -141,12 +143,24 @@ def _add_past(
     return add(0, state) if count == 1 else lax.fori_loop(0, count, add, state)
 
 
+def _add_by_row(spec: Attention, state: Partial, queries: _Queries, past: PagedKV) -> Partial:
+    """Each row reads its own pages in place, so a long row costs the short ones nothing."""
+
+    def one_row(row: tuple) -> Partial:
+        state, queries, table, lengths = jax.tree.map(lambda leaf: leaf[None], row)
+        added = _add_used_tiles(spec, state, queries, replace(past, table=table, lengths=lengths))
+        return jax.tree.map(lambda leaf: leaf[0], added)
+
+    return lax.map(one_row, (state, queries, past.table, past.lengths))
+
+
 def _add_cpu_tiles(
     is_fixed: bool, spec: Attention, state: Partial, queries: _Queries, past: PagedKV
 ) -> Partial:
     """As many tiles as hold tokens or, if their number `is_fixed`, all that might."""
     least, most = CPU_CACHED
     size = past.whole_pages(min(max(past.capacity // CPU_TILES, least), most))
+    size = past.page_size if past.has_large_pages and not past.is_contiguous else size
     count = -(-(past.most_used if is_fixed else past.used()) // size)
 
     def add(index: Index, state: Partial) -> Partial:

@@ -28,7 +28,8 @@ class Mixer(ABC):
 
     A *store* is the mixer's part of a cache: a dict of arrays, each with a leading axis over the
     layers of one stack. Layers only read it, through `view`. After the last layer, `updated`
-    writes the new entries of all of them at once.
+    writes the new entries of all of them at once. A batch may be only some of the store's rows,
+    which `cache._rows` then lists.
     """
 
     def __init__(self, spec: Any) -> None:

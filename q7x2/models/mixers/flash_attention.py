@@ -19,8 +19,8 @@ from q7x2.models.mixers.attention_xla import (
     initial_state,
     tiled_attention,
 )
-from q7x2.models.mixers.flash_keys import TILE, KeyMask, Pools
-from q7x2.models.pages import PagedKV
+from q7x2.models.mixers.flash_keys import KeyMask, Pools
+from q7x2.models.pages import LARGE_PAGE, PagedKV
 from q7x2.models.spec import Attention
 from q7x2.quants.kernels import verdicts
 from q7x2.quants.kernels.verdicts import Trial, Verdict
@@ -71,9 +71,22 @@ def _reads_in_place(kernel: ModuleType, q: Array, context: Context) -> bool:
     """Whether the kernel can take the cache's own buffers. Otherwise it gets a layer's copy."""
     if (past := context.past) is None:
         return False
-    is_whole = past.capacity % TILE == 0 and q.shape[-1] % kernel.SIZE == 0
-    is_plain = past.is_contiguous and past.storage == q.dtype.name
+    is_whole = _page_size(past) % LARGE_PAGE == 0 and q.shape[-1] % kernel.SIZE == 0
+    is_plain = past.storage == q.dtype.name
     return is_whole and is_plain and q.shape[-1] == context.k.shape[-1] == past.pools["v"].shape[-1]
+
+
+def _page_size(past: PagedKV) -> int:
+    return past.capacity if past.is_contiguous else past.page_size
+
+
+def _in_place(past: PagedKV) -> Pools:
+    if past.is_contiguous:
+        table = jnp.arange(len(past.lengths)) + (0 if past.first_row is None else past.first_row)
+    else:  # a TPU fetches a tile even for an empty row
+        table = past.table.clip(0).ravel()
+    keys, values = (past.pools[name].view(past.storage) for name in "kv")
+    return Pools(keys, values, jnp.int32(past.layer_index)[None], jnp.int32(table), past.lengths)
 
 
 def _flash(kernel: ModuleType, spec: Attention, q: Array, context: Context) -> Array:
@@ -89,21 +102,19 @@ def _flash(kernel: ModuleType, spec: Attention, q: Array, context: Context) -> A
         """From `[B, H, D, S]` and `[B, H, S, D]`."""
         if is_latent:  # a latent is the first part of its key too
             keys = jnp.concatenate([values.mT, keys], axis=2)
-        keys = xla.padded(keys.astype(q.dtype), 1, 1, kernel.SIZE, TILE)
-        values = xla.padded(values.astype(q.dtype), 1, 1, TILE, kernel.SIZE)
+        keys = xla.padded(keys.astype(q.dtype), 1, 1, kernel.SIZE, LARGE_PAGE)
+        values = xla.padded(values.astype(q.dtype), 1, 1, LARGE_PAGE, kernel.SIZE)
         keys, zero = lax.collapse(jnp.moveaxis(keys, 0, 2), 2)[None], jnp.zeros(1, jnp.int32)
-        return Pools(keys, lax.collapse(values.swapaxes(0, 1), 1, 3)[None], zero, zero, lengths)
+        values = lax.collapse(values.swapaxes(0, 1), 1, 3)[None]
+        return Pools(keys, values, zero, jnp.arange(batch, dtype=jnp.int32), lengths)
 
     if past is not None:
         if _reads_in_place(kernel, q, context):
-            size, first_row = past.capacity, 0 if past.first_row is None else past.first_row
-            stored = {name: pool.view(q.dtype) for name, pool in past.pools.items()}
-            layer, row = (jnp.int32(each)[None] for each in (past.layer_index, first_row))
-            pools = Pools(stored["k"], stored["v"], layer, row, past.lengths)
+            size, pools = _page_size(past), _in_place(past)
         else:
             keys, values, _ = past.tile(0, size := past.whole_pages(past.most_used))
             pools = copied(keys.read(0, k.shape[-1]), values.read(0, size), past.lengths)
-        key_mask = KeyMask(spec, size + -size % TILE, past.most_used, past.capacity)
+        key_mask = KeyMask(spec, size + -size % LARGE_PAGE, past.most_used, past.capacity)
         parts += kernel.attend(key_mask, wide_q, pools, None)
 
     if length == 1:
@@ -115,7 +126,7 @@ def _flash(kernel: ModuleType, spec: Attention, q: Array, context: Context) -> A
         if group_ends is not None:
             own = jnp.maximum(group_ends, jnp.arange(length)[None]).astype(jnp.int32)
             group_ends = jnp.repeat(own, q.shape[2] // length, axis=1)
-        key_mask = KeyMask(spec, length + -length % TILE, length)
+        key_mask = KeyMask(spec, length + -length % LARGE_PAGE, length)
         parts += kernel.attend(key_mask, wide_q, pools, group_ends)
     mixed = _merged([part._replace(values=part.values[..., :dim]) for part in parts])
     by_token = mixed.reshape(batch, spec.kv_heads, length, -1).swapaxes(1, 2)

@@ -84,12 +84,12 @@ def _body(
     rows, columns = pl.ds(tile * SIZE, SIZE), pl.ds(part * width, width)
     first, stop = mask.tiles(length, tile * SIZE, SIZE, SIZE, bool(group_ends))
     share = lax.div(jnp.maximum(stop - first, 0) + splits - 1, splits)
-    origin = (pools.first_row[0] + batch) * (mask.stride // SIZE)
     first += split * share
     count = jnp.minimum(share, stop - first)
 
     def fetch(turn: Array | int, slot: Array | int) -> None:
-        places = pl.ds((origin + first + turn) * SIZE, SIZE)
+        at = mask.pool_tile(pools.table, pools.lengths, batch, first + turn, SIZE)
+        places = pl.ds(at * SIZE, SIZE)
         copy = partial(plgpu.copy_gmem_to_smem, barrier=arrived.at[slot])
         copy(pools.keys.at[layer, head, :, places], keys.at[slot])
         copy(pools.values.at[layer, head, places, columns], values.at[slot])

@@ -1,7 +1,7 @@
 """What the flash kernels of both platforms attend to, and which of it each query sees."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,16 +9,14 @@ from jax import Array, lax
 from q7x2.models.mixers.attention_xla import capped
 from q7x2.models.spec import Attention
 
-TILE = 128  # places
-
 
 class Pools(NamedTuple):
-    """Keys and values as a cache holds them, with each sequence's places side by side."""
+    """Keys and values as a cache holds them, in pages. A contiguous row counts as one page."""
 
-    keys: Array  # [layers, H, D, B * places]
-    values: Array  # [layers, H, B * places, D]
+    keys: Array  # [layers, H, D, slots]
+    values: Array  # [layers, H, slots, D]
     layer: Array  # [1]
-    first_row: Array  # [1]: the queries' first sequence, among those of the pools
+    table: Array  # [B * pages of a row]: the block table, flat as scalar memory holds it
     lengths: Array  # [B]: the tokens that each sequence has put there
 
 
@@ -27,7 +25,7 @@ class KeyMask:
     """Which places a query sees. Row `r` of the queries is new token `r // group`."""
 
     spec: Attention
-    stride: int  # the places between one sequence and the next, a multiple of `TILE`
+    page_size: int  # a multiple of `LARGE_PAGE`
     most_used: int  # a bound on a sequence's places in use
     capacity: int = 0  # the places that a cached sequence reuses as a ring; 0 for the new keys
 
@@ -45,6 +43,13 @@ class KeyMask:
         if not self.capacity and self.spec.causal and not has_groups:
             stop = jnp.minimum(stop, lax.div(first_row + rows - 1, self.group) + 1)
         return lax.div(start, size), lax.div(stop + size - 1, size)
+
+    def pool_tile(
+        self, table: Any, lengths: Any, row: Array, tile: Array | int, size: int
+    ) -> Array:
+        """Where a row's tile of `size` places lies in the pools, counted in such tiles."""
+        tiles, row_pages = self.page_size // size, table.shape[0] // lengths.shape[0]
+        return table[row * row_pages + lax.div(tile, tiles)] * tiles + lax.rem(tile, tiles)
 
     def scores(
         self, products: Array, rows: Array, places: Array, length: Array, group_ends: Array | None

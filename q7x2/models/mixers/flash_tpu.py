@@ -22,14 +22,14 @@ MOST_ROWS, MOST_KEYS = 512, 512  # in a tile
 def attend(mask: KeyMask, q: Array, pools: Pools, group_ends: Array | None) -> list[Partial]:
     """Queries `[B, H, rows, D]` over the pools, in parts that are yet to be merged."""
     (batch, heads, rows, depth), dim = q.shape, pools.values.shape[-1]
-    height, size = min(rows, MOST_ROWS), math.gcd(mask.stride, MOST_KEYS)
+    height, size = min(rows, MOST_ROWS), math.gcd(mask.page_size, MOST_KEYS)
 
     def values_at(b: Array, head: Array, row: Array, turn: Array, *scalars: Any) -> tuple:
         """Outside the range that the rows see, the block stays the same, and is not fetched."""
-        layer, first_row, lengths = scalars
+        layer, table, lengths = scalars
         first, stop = mask.tiles(lengths[b], row * height, height, size, group_ends is not None)
         tile = jnp.maximum(jnp.minimum(jnp.maximum(turn, first), stop - 1), 0)
-        return layer[0], head, (first_row[0] + b) * (mask.stride // size) + tile, 0
+        return layer[0], head, mask.pool_tile(table, lengths, b, tile, size), 0
 
     def keys_at(*at: Any) -> tuple:
         layer, head, tile, _ = values_at(*at)
@@ -58,14 +58,14 @@ def attend(mask: KeyMask, q: Array, pools: Pools, group_ends: Array | None) -> l
             dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
         ),
         name="flash_attention",
-    )(pools.layer, pools.first_row, pools.lengths, q, pools.keys, pools.values, extra)
+    )(pools.layer, pools.table, pools.lengths, q, pools.keys, pools.values, extra)
     return [Partial(peak[..., 0], total[..., 0], values)]
 
 
 def _body(
     mask: KeyMask,
     _layer: Any,
-    _first_row: Any,
+    _table: Any,
     lengths: Any,
     q: Any,
     keys: Any,

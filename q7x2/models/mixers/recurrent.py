@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from q7x2 import xla
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixer_specs import RecurrentSpec
 from q7x2.models.mixers.base import Mixer, MixerInputs, copy_block
@@ -32,13 +33,20 @@ class RecurrentMixer(Mixer):
         return self.zero_state(layers, len(cache.lengths))
 
     def view(self, store: Store, layer_index: Index, cache: Paging) -> Store:
+        at = layer_index if cache._rows is None else (layer_index, cache._rows)
         # Releasing a row does not clear its state, so an empty row must be read as zeros.
         return {
-            name: jnp.where(_by_row(cache.lengths > 0, array.ndim - 1), array[layer_index], 0)
+            name: jnp.where(_by_row(cache.lengths > 0, array.ndim - 1), array[at], 0)
             for name, array in store.items()
         }
 
     def updated(self, store: Store, entries: Store, counts: Array, cache: Paging) -> Store:
+        if cache._rows is not None:
+            rows = jnp.where(counts > 0, cache._rows, -1)
+            return {
+                name: xla.scattered(old, 1, rows, entries[name].swapaxes(0, 1))
+                for name, old in store.items()
+            }
         return {
             name: jnp.where(_by_row(counts > 0, old.ndim - 1)[None], entries[name], old)
             for name, old in store.items()
