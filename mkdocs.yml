@@ -33,6 +33,7 @@ nav:
   - tutorial.md
   - Running:
       - running/generating.md
+      - running/bulk.md
       - running/embedding.md
       - running/vision.md
       - running/devices.md

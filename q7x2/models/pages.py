@@ -1,6 +1,6 @@
 """The paged KV cache's pools, and reading and writing them inside the graph.
 
-A pool is `[layers, kv_heads, slots, stored head]`, where a *slot* holds one token, and a page is a
+A pool is `[layers, kv_heads, slots, stored head]`, where a slot holds one token, and a page is a
 run of slots. Float keys have the last two axes swapped, so that both of attention's products read
 along their operand's last axis.
 

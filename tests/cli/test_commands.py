@@ -84,7 +84,11 @@ def test_each_help_has_an_example(command, capsys):
 
 @pytest.mark.parametrize(
     ("script", "phrase"),
-    [("dequantize_gguf.py", "bfloat16[320, 64]"), ("jitted_forward.py", "likeliest next tokens")],
+    [
+        ("dequantize_gguf.py", "bfloat16[320, 64]"),
+        ("jitted_forward.py", "likeliest next tokens"),
+        ("label_texts.py", 'cold.", "topic": "'),
+    ],
 )
 @pytest.mark.slow
 def test_examples_run(script, phrase, tiny_gguf, monkeypatch, capsys):

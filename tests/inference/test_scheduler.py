@@ -57,7 +57,7 @@ def assert_greedy(folder, prompts, replies):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama3", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt_oss", "lfm2", "qwen3_5"))],
+    ["llama3", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt_oss", "lfm2", "qwen35"))],
 )
 def test_replies_are_transformers_and_shared_prefixes_are_prefilled_once(name, folder_of, steps):
     """gpt-oss is routed and windowed, and the last two are recurrent."""
