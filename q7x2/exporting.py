@@ -62,8 +62,9 @@ def _mesh(ids: np.ndarray, axes: tuple[str, ...]) -> Mesh:
 
 
 def _static_class(name: str) -> Any:
-    """The dataclass of this name in `q7x2.models`, which importing `Model` has loaded."""
-    for module in [key for key in sys.modules if key.startswith("q7x2.models.")]:
+    """The dataclass of this name among the modules that importing `Model` has loaded."""
+    packages = "q7x2.models.", "q7x2.quants.hadamard"
+    for module in [key for key in sys.modules if key.startswith(packages)]:
         if dataclasses.is_dataclass(found := vars(sys.modules[module]).get(name)):
             return found
     raise SourceError(f"The function was exported with a {name!r:.60}, which this q7x2 lacks.")

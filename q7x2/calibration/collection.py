@@ -10,7 +10,7 @@ import numpy as np
 
 from q7x2 import xla
 from q7x2.calibration.imatrix import MARK, Imatrix, check_imatrix_mark, sum_squares
-from q7x2.errors import ArgumentError, warn
+from q7x2.errors import ArgumentError, UnsupportedError, warn
 from q7x2.inference.batches import Batch, Chunks, padded_chunks
 from q7x2.inference.parts import ALL_EXPERTS, Activations, Part
 from q7x2.inference.runner import Runner
@@ -18,6 +18,7 @@ from q7x2.inference.streaming import (
     LayerwiseModel,
     ResidentModel,
 )
+from q7x2.io.gguf import rotations
 from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import EXPERTS_SUFFIX, HEAD, layer_of
 from q7x2.io.paths import without_folder
@@ -25,9 +26,10 @@ from q7x2.io.progress import progress_bar
 from q7x2.io.resume import CannotResumeError, fingerprint
 from q7x2.meshes import on_auto_axes
 from q7x2.models.expected import expected_tensors
-from q7x2.models.model import Model
+from q7x2.models.model import Model, stacks_of
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Site
+from q7x2.quants.array import rotation_of
 
 
 def collect_imatrix(
@@ -63,7 +65,14 @@ def collect_imatrix(
         imatrix.save("imatrix.gguf")
         ```
     """
-    collector = Collector(ResidentModel.of(model), chunks, datasets, process_output, resume)
+    resident = ResidentModel.of(model)
+    banks = (bank for stack in stacks_of(model) for bank in stack.banks)
+    if any(rotation_of(weight) for bank in banks for weight in bank.variants):
+        raise UnsupportedError(
+            "An imatrix needs plain weights, but this model's are stored rotated, as its file's "
+            f"{rotations.PREFIX}* keys say. {rotations.UNDO_FIRST}"
+        )
+    collector = Collector(resident, chunks, datasets, process_output, resume)
     return collector.run(after_chunk, progress=progress)
 
 

@@ -13,6 +13,7 @@ from q7x2.calibration.text import as_whole_texts, text_chunks
 from q7x2.errors import OutputError, warn
 from q7x2.inference.load import open_streamed
 from q7x2.io.atomic import check_target
+from q7x2.io.gguf.rotations import check_unrotated
 from q7x2.io.paths import StrPath
 from q7x2.io.resume import CannotResumeError, SavedSteps, digest, fingerprint
 from q7x2.io.sources import PEFT_CONFIG
@@ -45,6 +46,7 @@ def write_imatrix_of(
         resume: Whether to continue an unfinished run, or else to extend a finished one.
         settings: For `open_streamed`.
     """
+    check_unrotated(source.container, "An imatrix")
     overwrite, inputs = overwrite or resume != "no", [*texts, *source.files]
     output = check_target(output, overwrite=overwrite, inputs=inputs, suffix=".gguf")
     is_own = list(texts) == [SELF]

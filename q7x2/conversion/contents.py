@@ -14,6 +14,7 @@ from q7x2.conversion.metadata import general_keys, name_of, origin_keys, with_ad
 from q7x2.errors import Error, Notes, SourceError, UnsupportedError
 from q7x2.io import ollama
 from q7x2.io.container import Container
+from q7x2.io.gguf import rotations
 from q7x2.io.gguf.imatrix_file import is_imatrix
 from q7x2.io.gguf.reader import plain_value
 from q7x2.io.names import EMBEDDING, GGML, HEAD
@@ -183,7 +184,9 @@ def with_merged_adapter(contents: Contents, source: Source) -> Contents:
     contents = in_newer_layout(contents, source, {*adapter.factors, *adapter.whole} - {HEAD})
     old, notes = contents.tensors, list(contents.notes)
     is_decoder = contents.settings.get(f"{adapter.architecture}.attention.causal", True)
-    new = merged(old, adapter, is_decoder and EMBEDDING in old and HEAD not in old)
+    is_tied = is_decoder and EMBEDDING in old and HEAD not in old
+    new = merged(rotations.as_meant(source.container, old), adapter, is_tied)
+    new = rotations.as_stored(source.container, new)
     keys = with_adapters_origin(contents.metadata, source, notes)
     if (folder := source.adapters_tokenizer) is not None:
         if (rows := (old | new)[EMBEDDING].shape[0]) != old[EMBEDDING].shape[0]:

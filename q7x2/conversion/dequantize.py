@@ -13,17 +13,17 @@ from q7x2.errors import ArgumentError, Notes, SourceError
 from q7x2.io.atomic import atomic_folder, atomic_write, check_target
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container, TensorInfo
+from q7x2.io.gguf import rotations
 from q7x2.io.names import GGML
 from q7x2.io.paths import StrPath, has_local_path
 from q7x2.io.progress import progress_bar
 from q7x2.io.safetensors import write_safetensors
-from q7x2.io.sources import check_unrotated
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import json_bytes, read_json
 from q7x2.models.mapping import pooling
 from q7x2.models.mapping.reverse import config_of, restored
 from q7x2.quants.array import PLAIN_FORMATS
-from q7x2.quants.formats.table import DTYPES
+from q7x2.quants.formats.table import DTYPES, SCALED_FORMATS
 from q7x2.source import Source, open_source
 from q7x2.tokenizer.vocabulary import EXTRA_STOPS_KEY, TEMPLATE_KEY
 
@@ -53,15 +53,14 @@ def write_floats(
 ) -> None:
     """Write a source's tensors to the safetensors file `path`, as floats of type `dtype`.
 
-    Tensors keep their names and the order of their rows. Integer tensors keep their type too.
+    Tensors keep their names and the order of their rows. Integer tensors keep their type too. Any
+    rotation is undone.
     """
-    check_unrotated((opened := open_source(source)).container)
+    rotations.rotations_of((opened := open_source(source)).container)  # raises before any download
     check_target(path, overwrite=overwrite, inputs=opened.files, suffix=".safetensors")
     checkpoint = (opened := opened.fetched).checkpoint
-    tensors = {
-        name: _in_original_shape(name, tensor, checkpoint)
-        for name, tensor in _with_scales_applied(checkpoint.tensors).items()
-    }
+    meant = _with_scales_applied(rotations.as_meant(opened.container, checkpoint.tensors))
+    tensors = {name: _in_original_shape(name, tensor, checkpoint) for name, tensor in meant.items()}
     with atomic_write(path, overwrite=overwrite, inputs=opened.files) as stream:
         write_tensors(stream, tensors, dtype, progress)
         opened.check_unchanged()
@@ -90,12 +89,13 @@ def write_tensors(
 
 
 def _with_scales_applied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Multiply each NVFP4 matrix by the `.scale` tensor that GGUF keeps beside it, if any."""
+    """Multiply each NVFP4 or F8_E4M3 matrix by the `.scale` tensor that GGUF keeps beside it, if any."""
     result = dict(tensors)
     for name, tensor in tensors.items():
         scale_name = name.removesuffix(".weight") + ".scale"
         scale = tensors.get(scale_name)
-        if tensor.format == "NVFP4" and scale and scale.shape == (tensor.shape[:-2] or (1,)):
+        is_scaled = tensor.format in SCALED_FORMATS and name.endswith(".weight")
+        if is_scaled and scale and scale.shape == (tensor.shape[:-2] or (1,)):
             result[name] = tensor.scaled(result.pop(scale_name))
     return result
 

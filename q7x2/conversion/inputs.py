@@ -17,6 +17,7 @@ from q7x2.conversion.metadata import Value, overridden, without_local_paths
 from q7x2.conversion.options import Options
 from q7x2.errors import ArgumentError, Notes
 from q7x2.io.container import Container
+from q7x2.io.gguf import rotations
 from q7x2.io.gguf.rebalanced import mark_of
 from q7x2.io.paths import StrPath
 from q7x2.io.sources import is_mmproj, is_peft
@@ -68,6 +69,7 @@ def read_inputs(
     if options.quant != "COPY" or source.lora:  # a copy is exact
         contents = replace(contents, metadata=without_local_paths(contents.metadata))
     if options.is_calibrated or imatrix is not None:
+        rotations.check_unrotated(container, "Calibration" if imatrix is None else "An imatrix")
         contents = in_newer_layout(contents, source, imatrix and list(imatrix))
     contents = with_merged_adapter(contents, source)
     if source.adapter and source.adapter.beside and tower is None:
@@ -121,6 +123,10 @@ def _tower(source: Source) -> Bindings[TowerSpec]:
 
 def _check_edits(contents: Contents, source: Source, edits: Mapping[str, Value]) -> Notes:
     """Raise if the edits cause a fault. One that the source has already may stay."""
+    if rotations.is_rotated(edits):
+        raise ArgumentError(
+            f"The {rotations.PREFIX}* keys say how the weights are stored, and cannot be set."
+        )
     edited = as_source(replace(contents, metadata=overridden(contents.metadata, edits, [])), source)
     if faults := header_faults(edited):
         before = header_faults(as_source(contents, source))

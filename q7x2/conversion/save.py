@@ -16,6 +16,7 @@ from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.errors import ArgumentError, UnsupportedError
 from q7x2.io.atomic import check_target
 from q7x2.io.container import TensorInfo
+from q7x2.io.gguf import rotations
 from q7x2.io.gguf.writer import plan_shards
 from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.names import HEAD
@@ -28,6 +29,7 @@ from q7x2.models.recipes import choose_formats, get_recipe
 from q7x2.models.spec import ModelSpec
 from q7x2.quants.array import QuantizedArray, is_traced
 from q7x2.quants.formats.expanded import EXPANSIONS
+from q7x2.quants.hadamard import Hadamard
 from q7x2.source import open_source
 
 _EXPANDED = {expansion.format.name: name for name, expansion in EXPANSIONS.items()}
@@ -46,7 +48,8 @@ def save(
 
     A tensor that is as in the source keeps its bytes, and so does one that the model does not run,
     such as a draft layer's. A changed one has the format that the model holds it in: F32 if it is
-    dense or has an adapter. The file appears whole or not at all.
+    dense or has an adapter, or must be rotated to fit a source that is. The file appears whole or
+    not at all.
 
     Args:
         model: A model from `load`, after any `replace`, or an adapter's `apply` or `merge`.
@@ -79,6 +82,7 @@ def save(
         contents.check_for_llama_cpp(q7x2_only)
         check_target(path, overwrite=overwrite, inputs=opened.files)
         changed = _changed_tensors(with_own_head_if_adapted(model), opened.bindings.complete())
+        changed = rotations.as_stored(opened.container, changed)
         contents = in_newer_layout(contents, opened, changed.keys() - {HEAD})
         tensors, metadata = (
             _storable(_updated(contents.tensors, changed), contents),
@@ -106,8 +110,8 @@ def _changed_tensors(model: Model, bindings: Bindings[ModelSpec]) -> dict[str, T
     if model.spec.tied and not bindings.spec.tied:
         raise ArgumentError(f"{bindings.origin} has a head of its own, which this model lacks.")
 
-    def read(name: str) -> Values:
-        return Tensor.held(model.tensor(name), name).read()
+    def read(name: str, rotation: Hadamard | None) -> Values:
+        return Tensor.held(model.tensor(name), name).in_basis(rotation).read()
 
     changed = {}
     for name in names:
@@ -120,12 +124,15 @@ def _changed_tensors(model: Model, bindings: Bindings[ModelSpec]) -> dict[str, T
                 f"{_EXPANDED[held.format]} in a form that cannot be written. "
                 "Load the model with precision='exact' to save it."
             )
-        changed[name] = replace(held, read=partial(read, name))
+        rows = replace(held.in_basis(held.rotation), read=partial(read, name, held.rotation))
+        changed[name] = rows.rotated(held.rotation)
     return changed
 
 
 def _is_same(held: Tensor, stored: Tensor) -> bool:
     """Floats are the same if their values are. A packed tensor must have its format too."""
+    if held.rotation == stored.rotation:
+        held, stored = held.in_basis(held.rotation), stored.in_basis(held.rotation)
     if held.kind == stored.kind and held.has_blocks:
         return np.array_equal(held.blocks(), stored.blocks())
     if held.is_quantized and _EXPANDED.get(held.format, held.format) != stored.format:

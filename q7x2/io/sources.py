@@ -16,7 +16,6 @@ PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 _PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-_ROTATION_KEYS = "prism.hadamard."
 _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
 _LORA_FACTOR = re.compile(r"\.lora_(embedding_)?[AB](\.|$)")
 
@@ -120,7 +119,6 @@ def is_peft(container: Container) -> bool:
 
 def check_is_model(container: Container) -> None:
     """Refuse an adapter, and a model that is stored in a way that q7x2 would misread."""
-    check_unrotated(container)
     origin, names = container.origin, container.tensors
     if container.kind == "gguf":
         if container.metadata.get("general.type") == "adapter":
@@ -142,13 +140,4 @@ def check_is_model(container: Container) -> None:
         raise UnsupportedError(
             f"{origin} holds a PEFT adapter, not a model. Give its base model as the source, "
             "and this folder with --lora."
-        )
-
-
-def check_unrotated(container: Container) -> None:
-    """Refuse weights that give nonsense unless their inputs are rotated to match."""
-    if any(key.startswith(_ROTATION_KEYS) for key in container.metadata):
-        raise UnsupportedError(
-            f"{container.origin} has weights that are stored rotated, as its {_ROTATION_KEYS}* "
-            "keys say. q7x2 does not apply that rotation. Use a file of the model without them."
         )

@@ -12,6 +12,7 @@ from typing import Any
 
 from q7x2.io import ollama
 from q7x2.io.container import Container
+from q7x2.io.gguf import rotations
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
 
@@ -63,6 +64,7 @@ class Standard:
 
 def standardized(container: Container, tensors: dict[str, Tensor]) -> Standard:
     """`tensors` are the container's, with each quantized module as one. No value is read."""
+    tensors = rotations.as_meant(container, tensors)
     if container.kind == "gguf":
         respelled = ollama.tensors(container.metadata, tensors)
         beside = [name for name in respelled if is_beside(name)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Union
 
 import numpy as np
@@ -16,6 +16,7 @@ from q7x2 import quants
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.container import StoredTensor
 from q7x2.quants.formats.table import DTYPES, byte_count
+from q7x2.quants.hadamard import Hadamard
 
 if TYPE_CHECKING:
     from jax.typing import ArrayLike
@@ -48,6 +49,7 @@ class Tensor:
         read_blocks: Gives its GGUF bytes directly, if that is cheaper than going through `read`.
         has_gain: Each row has a multiplier of its own, which GGUF blocks cannot hold.
         has_order: Its columns are stored in another order, which GGUF blocks cannot hold.
+        rotation: Its rows are stored in this, which makes it a `Rotated`.
     """
 
     format: str
@@ -57,6 +59,7 @@ class Tensor:
     read_blocks: Callable[[], np.ndarray] | None = None
     has_gain: bool = False
     has_order: bool = False
+    rotation: Hadamard | None = None
 
     @classmethod
     def stored(cls, tensor: StoredTensor) -> Tensor:
@@ -72,11 +75,11 @@ class Tensor:
             return cls(
                 values.format,
                 values.shape,
-                lambda: values,
+                lambda: quants.array.with_rotation(values, None),
                 sources=(name,),
                 has_gain=quants.array.has_gain(values),
                 has_order=quants.array.has_order(values),
-            )
+            ).rotated(quants.array.rotation_of(values))
         array, formats = np.asarray(values), quants.array.PLAIN_FORMATS
         if array.dtype.name not in formats:
             array = array.astype(np.float32)
@@ -101,17 +104,18 @@ class Tensor:
 
     @property
     def is_quantized(self) -> bool:
-        return self.format not in DTYPES
+        return self.format not in DTYPES or self.format == "F8_E4M3"
 
     @property
     def has_blocks(self) -> bool:
         """Whether GGUF can hold it bit for bit."""
-        return self.format in quants.formats.GGUF_FORMATS and not (self.has_gain or self.has_order)
+        format, *extras = self.kind
+        return format in quants.formats.GGUF_FORMATS and not any(extras)
 
     @property
-    def kind(self) -> tuple[str, bool, bool]:
+    def kind(self) -> tuple[str, bool, bool, Hadamard | None]:
         """How it is stored. Only tensors of equal kind can be stacked."""
-        return self.format, self.has_gain, self.has_order
+        return self.format, self.has_gain, self.has_order, self.rotation
 
     def reshaped(self, shape: tuple[int, ...]) -> Tensor:
         """Check that the tensor has `shape`, and return it.
@@ -135,6 +139,30 @@ class Tensor:
             return self.floats() * scale.floats().reshape(*self.shape[:-2], 1, 1)
 
         return Tensor("F32", self.shape, read, self.sources + scale.sources)
+
+    def rotated(self, rotation: Hadamard | None) -> Tensor:
+        """The weight that this stands for, if these are its rows in a rotation."""
+        if rotation is None:
+            return self
+
+        def open_reader() -> SliceReader:
+            read = slice_reader(self)
+            return lambda index: rotation.undo(read(index))
+
+        read = Sliceable(lambda: quants.array.with_rotation(self.packed(), rotation), open_reader)
+        return Rotated(self.format, self.shape, read, self.sources, rotation=rotation, rows=self)
+
+    def in_basis(self, rotation: Hadamard | None) -> Tensor:
+        """The inverse of `rotated`. Rows that are not stored in this rotation become float32."""
+        if rotation == self.rotation:
+            return self.rows if isinstance(self, Rotated) else self
+
+        def open_reader() -> SliceReader:
+            read = slice_reader(self)
+            return read if rotation is None else lambda index: rotation.apply(read(index))
+
+        read = Sliceable(lambda: open_reader()(slice(None)), open_reader)
+        return Tensor("F32", self.shape, read, self.sources)
 
     def check_requantizing(self, format: str, name: str, is_allowed: bool) -> None:
         """Refuse to quantize a quantized tensor again as `format`, unless that `is_allowed`."""
@@ -162,7 +190,7 @@ class Tensor:
         values = self.read()
         if isinstance(values, quants.array.QuantizedArray):
             return np.asarray(quants.array.dequantize(values))
-        return values
+        return values.astype(np.float32) if self.is_quantized else values
 
     def packed(self) -> QuantizedArray:
         """Its values as a `QuantizedArray`. Plain floats are wrapped in one, unchanged."""
@@ -207,8 +235,24 @@ class Tensor:
         return replace(tensor, read=Sliceable(tensor.read, open_reader))
 
 
-if TYPE_CHECKING:
-    pass
+@dataclass(frozen=True)
+class Rotated(Tensor):
+    """A weight whose stored `rows` are in a `rotation`. Its values are those with that undone."""
+
+    rows: Tensor = field(kw_only=True)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Tensor:
+        return self.rows.reshaped(shape).rotated(self.rotation)
+
+    def check_requantizing(self, format: str, name: str, is_allowed: bool) -> None:
+        self.rows.check_requantizing(format, name, is_allowed)
+
+    def floats(self) -> np.ndarray:
+        return slice_reader(self)(slice(None))
+
+    def encoded(self, format: str, name: str, importance: np.ndarray | None = None) -> Tensor:
+        """It is the stored rows that are rounded, as in a file that keeps the rotation."""
+        return self.rows.encoded(format, name, importance).rotated(self.rotation)
 
 
 @dataclass(frozen=True)
@@ -238,6 +282,8 @@ def slice_reader(tensor: Tensor) -> SliceReader:
         return lambda index: quants.codec.decode_in_pieces(blocks[index], tensor.format)
     values = tensor.read()
     if isinstance(values, np.ndarray):
+        if tensor.is_quantized:
+            return lambda index: values[index].astype(np.float32)
         return values.__getitem__
 
     def read_packed(index: Index) -> np.ndarray:

@@ -13,8 +13,10 @@ from q7x2.io.tensor import Sliceable, SliceReader, Tensor, slice_reader
 from q7x2.models.expected import expected_tensors
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.spec import ModelSpec
+from q7x2.quants.formats.table import SCALED_FORMATS
 
 _ROWS_AT_ONCE = 1024  # so that no product is as large as its matrix
+_SCALED_IN_GEMMA4 = ("ffn_gate_inp.weight", "ffn_down_exps.weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,13 +108,23 @@ def merged(tensors: Mapping[str, Tensor], adapter: Adapter, is_tied: bool) -> di
                 adapter.origin,
                 f"its {name!r:.200} has shape {change.shape}, and the model's {tensor.shape}",
             )
-        if tensor.format == "NVFP4" and name.removesuffix("weight") + "scale" in tensors:
+        result[name] = _sum(tensor, change)
+    for name in filter(tensors.__contains__, result):
+        if multiplier_of(name, format := tensors[name].format) in tensors:
             raise UnsupportedError(
-                f"Tensor {name!r} is NVFP4 with a multiplier beside it, so an adapter cannot be "
+                f"Tensor {name!r} is {format} with a multiplier beside it, so an adapter cannot be "
                 "merged into it. Start from the model's folder."
             )
-        result[name] = _sum(tensor, change)
     return result
+
+
+def multiplier_of(name: str, format: str) -> str | None:
+    """The name of any `.scale` tensor that is part of this matrix, and must not scale a change.
+
+    Gemma 4 has weights of its own under such names, and those do apply to an adapter's change.
+    """
+    is_models_own = name.endswith(_SCALED_IN_GEMMA4) and format not in SCALED_FORMATS
+    return None if is_models_own else name.removesuffix("weight") + "scale"
 
 
 def _sum(tensor: Tensor, change: LowRank) -> Tensor:

@@ -24,7 +24,7 @@ from q7x2.io.names import EMBEDDING, in_layer, layer_of, split_layer
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.sources import open_container, open_headers
 from q7x2.io.tensor import Tensor
-from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark
+from q7x2.lora.adapter import Adapter, LowRank, check_adapter_mark, multiplier_of
 from q7x2.lora.files import bind_base, open_adapter, peft_factors
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, misread_factors, read_gguf_adapter
 from q7x2.lora.peft_writer import write_peft
@@ -229,18 +229,25 @@ class Lora:
             values, format = adapted.tensor(name), formats[name].removesuffix("_EXPANDED")
             if not requantize or format == "F32":
                 return values
-            before, after = (Tensor.held(x, name) for x in (unadapted_tensor(model, name), values))
-            return Rounding().rounded(name, before, after, before.encoded(format, name)).packed()
+            old = Tensor.held(unadapted_tensor(model, name), name)
+            before, after = (x.in_basis(old.rotation) for x in (old, Tensor.held(values, name)))
+            rows = Rounding().rounded(name, before, after, before.encoded(format, name))
+            return rows.rotated(old.rotation).packed()
 
         return adapted.replace({name: merged(name) for name in self.factors})
 
     def _arrays(self, stack: Stack) -> dict[str, Array]:
         """The factors for a stack's projections, joined to those of earlier adapters."""
         arrays = {}
-        for part in (name for bank in stack.banks for name, _ in bank.parts):
+        for bank, part in ((bank, name) for bank in stack.banks for name, _ in bank.parts):
             pairs = [self.factors.get(f"{prefix}{part}.weight") for prefix in stack.prefixes]
             if any(pairs):
-                for key, new in zip(("lora_a", "lora_b"), _stacked(pairs, self.alpha), strict=True):
+                a, b = _stacked(pairs, self.alpha)
+                multiplier = multiplier_of(f"{part}.weight", bank.variants[0].format)
+                if multiplier in stack.arrays:  # the layer multiplies the sum by it
+                    scales = stack.arrays[multiplier].reshape(*b.shape[:-2], 1, 1)
+                    b /= jnp.where(scales == 0, 1, scales)
+                for key, new in (("lora_a", a), ("lora_b", b)):
                     old = stack.arrays.get(f"{part}.{key}")
                     arrays[f"{part}.{key}"] = (
                         new if old is None else jnp.concatenate([old, new], -2)

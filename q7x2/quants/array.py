@@ -23,6 +23,7 @@ from q7x2.meshes import leading_axes, with_auto_axes
 from q7x2.quants.codec import checked_blocks, checked_dtype
 from q7x2.quants.format import Format
 from q7x2.quants.formats import GGUF_FORMATS, foreign, get_format
+from q7x2.quants.hadamard import Hadamard
 from q7x2.quants.layout import (
     FLOATS,
     GAIN,
@@ -71,12 +72,13 @@ class QuantizedArray(PackedWeight):
     def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[Any, ...]]:
         """The leaves, and the static fields."""
         static = self.format, self._columns, self._has_rows, self._is_fast, self._is_narrow
-        return (self._planes, self._order), static
+        return (self._planes, self._order), (*static, self._rotation)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         """Key paths name the format. Checkpoints go by those, and two formats' shapes can agree."""
         children, static = self.tree_flatten()
-        names = self.format + "_narrow" * self._is_narrow, "_order"
+        layout = "_narrow" * self._is_narrow + "_rotated" * bool(self._rotation)
+        names = self.format + layout, "_order"
         return list(zip(map(jax.tree_util.GetAttrKey, names), children, strict=True)), static
 
     @classmethod
@@ -99,7 +101,8 @@ class QuantizedArray(PackedWeight):
         Symmetric 4-bit integers from safetensors give Q4_0 blocks of the same values.
         """
         blocks = None
-        if GAIN not in self._planes and (self._order is None or (np.diff(self._order) == 1).all()):
+        is_in_order = self._order is None or (np.diff(self._order) == 1).all()
+        if is_in_order and GAIN not in self._planes and self._rotation is None:
             blocks = np.asarray(_to_bytes(self)).reshape(*self.shape[:-1], -1)
             if self.format not in GGUF_FORMATS:
                 blocks = foreign.as_q4_0(blocks, self._layout.format)
@@ -293,7 +296,8 @@ def dequantize(w: QuantizedArray | ArrayLike, dtype: DTypeLike = "float32") -> A
 
 @partial(jax.jit, static_argnums=1)
 def _dequantize(w: QuantizedArray, dtype: np.dtype) -> Array:
-    values = stored_values(w._layout, w._planes, w._columns).swapaxes(-1, -2).astype(dtype)
+    values = stored_values(w._layout, w._planes, w._columns).swapaxes(-1, -2)
+    values = (values if w._rotation is None else w._rotation.undo(values)).astype(dtype)
     if w._order is not None:
         values = jnp.take_along_axis(values, jnp.argsort(w._order)[..., None, :], axis=-1)
     return values.reshape(w.shape)
@@ -341,6 +345,16 @@ def has_order(w: QuantizedArray) -> bool:
     return w._order is not None
 
 
+def rotation_of(w: QuantizedArray) -> Hadamard | None:
+    """The rotation that the rows are stored in, if any."""
+    return w._rotation
+
+
+def with_rotation(w: QuantizedArray, rotation: Hadamard | None) -> QuantizedArray:
+    """The same bits, taken as rows in this rotation. Products rotate their input to match."""
+    return replace(w, _rotation=rotation)
+
+
 def split_gain(w: QuantizedArray) -> tuple[QuantizedArray, Array | None]:
     """The inverse of `with_gain`: `w` without its multipliers, and those, `[..., N]`, if any."""
     planes = dict(w._planes)
@@ -382,6 +396,8 @@ def look_up(w: QuantizedArray, ids: Array, index: tuple[int, ...] = ()) -> Array
     """`embed` in float32 for the table `w[index]`, on unchecked ids."""
     w, flat = w[index], ids.ravel()
     rows = stored_values(w._layout, take_rows(w, flat)._planes, w._columns).T
+    if w._rotation is not None:
+        rows = w._rotation.undo(rows)
     if w._order is not None:
         rows = rows[:, jnp.argsort(w._order)]
     in_range = (flat >= 0) & (flat < w.shape[0])

@@ -30,6 +30,7 @@ from q7x2.errors import ArgumentError
 from q7x2.quants.bits import Table, element, gather_bits, inverse
 from q7x2.quants.format import Format
 from q7x2.quants.formats import get_format
+from q7x2.quants.hadamard import Hadamard
 
 GROUP = 32
 TPU_SUBLANES = 8
@@ -149,6 +150,7 @@ class PackedWeight:
     _has_rows: bool = field(default=True, metadata={"static": True})
     _is_fast: bool = field(default=False, metadata={"static": True})  # products may round
     _is_narrow: bool = field(default=False, metadata={"static": True})  # codes in 16-bit words
+    _rotation: Hadamard | None = field(default=None, metadata={"static": True})  # of stored rows
 
     @property
     def shape(self) -> tuple[int, ...]:

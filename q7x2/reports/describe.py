@@ -20,7 +20,7 @@ from q7x2.models.expected import expected_tensors
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import has_tower
-from q7x2.quants.formats.table import DTYPES, is_known
+from q7x2.quants.formats.table import is_known
 from q7x2.reports.checks import faults_of
 from q7x2.reports.facts import guessed_facts, guessed_roles, spec_facts
 from q7x2.reports.imatrix_report import ImatrixReport, report_of_imatrix
@@ -174,6 +174,9 @@ def _bound_facts(
     ]
     if bindings.spec.pooling and (step := bindings.spec.pooling.unsupported):
         towers.append(f"It gives no vectors or scores: they need {step}.")
+    if rotations := [each.rotation for each in bindings.tensors.values() if each.rotation]:
+        tensors_rotated = counted(len(rotations), "tensor")
+        facts["rotation"] = f"{tensors_rotated}, in Hadamard blocks of {rotations[0].block_size:,}"
     return facts | {
         "ready": not (bindings.faults or unusable),
         "missing": bindings.missing,
@@ -219,7 +222,7 @@ def _unusable_formats(bindings: Bindings, container: Container) -> list[str]:
     expected = expected_tensors(bindings.spec)
     names: dict[str, list[str]] = {}
     for name, tensor in bindings.tensors.items():
-        is_not_float = tensor.format in DTYPES and tensor.format not in FLOAT_FORMATS
+        is_not_float = not tensor.is_quantized and tensor.format not in FLOAT_FORMATS
         is_unknown = container.kind == "gguf" and not is_known(tensor.format)
         is_unknown |= tensor.format in _ACTIVATION_FORMATS
         if is_unknown or (is_not_float and expected[name].is_matrix):

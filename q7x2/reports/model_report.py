@@ -25,6 +25,7 @@ class ModelReport(Displayed):
         feed_forward: The same for the feed-forward networks.
         encoder: For an encoder, its inputs and norms in words.
         pooling: For an embedder or a reranker, how a text becomes its result, in words.
+        rotation: For a file that stores matrices rotated, how many and how, in words.
         biased_projections: How many matrices have a bias.
         embedding: The source's name for that tensor. So are `final_norm` and `head`.
         output_tied: Whether the head is the embedding matrix.
@@ -70,6 +71,7 @@ class ModelReport(Displayed):
     feed_forward: list[str] = field(default_factory=list)
     encoder: str | None = None
     pooling: str | None = None
+    rotation: str | None = None
     biased_projections: int
     embedding: str | None
     final_norm: str | None
@@ -137,6 +139,7 @@ class ModelReport(Displayed):
             ("Embedding", self.embedding or "not found"),
             *([("Encoder", self.encoder)] if self.encoder else ending),
             *([("Pooling", self.pooling)] if self.pooling else []),
+            *([("Stored rotated", self.rotation)] if self.rotation else []),
         ]
 
     def _cache_rows(self) -> list[Row]:

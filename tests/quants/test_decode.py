@@ -67,6 +67,13 @@ def test_the_output_is_the_exact_value_rounded_once():
     np.testing.assert_array_equal(found, expected_values(blocks, "Q4_K").astype(jnp.bfloat16))
 
 
+def test_every_f8_e4m3_byte_decodes_as_in_ml_dtypes():
+    codes = np.arange(256, dtype=np.uint8)
+    expected, found = expected_values(codes, "F8_E4M3"), q7x2.quants.decode(codes, "F8_E4M3")
+    np.testing.assert_array_equal(found, expected)  # NaNs too
+    assert np.signbit(found)[[0, 128]].tolist() == [False, True]
+
+
 def test_mxfp4s_subnormal_scales_still_give_normal_results():
     blocks = np.array([[exponent] + [0x77] * 16 for exponent in (0, 1, 2)], np.uint8)
     assert q7x2.quants.decode(blocks, "MXFP4")[:, 0].tolist() == [

@@ -1,10 +1,13 @@
 import gguf
+import ml_dtypes
 import numpy as np
 
 BLOCK_FORMATS = """Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS
 IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4 NVFP4 Q1_0 Q2_0""".split()  # noqa: SIM905
-SIZES = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18)}
+SIZES = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+SIZES |= {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}
 NUMPY_TYPES = {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F64": "f8"}
+NUMPY_TYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn}
 LEVELS = {"Q1_0": [-1, 1], "Q2_0": [-1, 0, 1, 2]}  # of the formats that the gguf package lacks
 
 

@@ -10,7 +10,7 @@ import math
 import os
 import struct
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +27,8 @@ _FORMATS = {number: name for name, number in table.GGUF_TYPES.items()}
 _LEGACY_MAGICS = (b"lmgg", b"fmgg", b"tjgg")  # of the formats that came before GGUF
 # The fewest bytes that each part of a header can take.
 _MIN_HEADER_BYTES, _MIN_TENSOR_BYTES, _MIN_KEY_BYTES = 24, 24, 13
+
+_Entry = tuple[str, str, tuple[int, ...], int]
 
 
 class _Shard(NamedTuple):
@@ -141,11 +143,10 @@ def _parse_header(file: MappedFile) -> tuple[dict[str, Any], list[StoredTensor]]
     with file.blamed():
         start = layout.padded(cursor.position, layout.alignment_of(metadata))
         boundaries = sorted({start + offset for *_, offset in entries} | {file.size})
-        tensors, is_fork, big_endian = [], _has_wide_q2_0(entries), cursor.order == ">"
-        for name, format, shape, relative in entries:
-            offset = start + relative
-            if is_fork and format == "Q2_0":
-                format = "Q2_0 in PrismML blocks of 128"
+        of_forks = _formats_of_forks(entries, layout.alignment_of(metadata), file.size - start)
+        tensors, big_endian = [], cursor.order == ">"
+        for name, declared, shape, relative in entries:
+            offset, format = start + relative, of_forks.get(declared, declared)
             if table.is_known(format):
                 nbytes = table.byte_count(name, format, shape)
             else:  # its size is unknown, so assume that it reaches to the next tensor
@@ -156,16 +157,22 @@ def _parse_header(file: MappedFile) -> tuple[dict[str, Any], list[StoredTensor]]
     return metadata, tensors
 
 
-def _has_wide_q2_0(entries: list[tuple[str, str, tuple[int, ...], int]]) -> bool:
-    """Whether Q2_0's number stands for a fork's format, with 128 weights in 34 bytes.
+def _formats_of_forks(entries: list[_Entry], alignment: int, data_size: int) -> dict[str, str]:
+    """What to call each format whose type number this file uses as a fork of llama.cpp does.
 
-    That shows in a tensor that has too little room before the next, but enough for that format.
+    Only the room that a tensor has before the next shows that. The last one's counts only if it is
+    too large, as the file may be cut off.
     """
-    for (_, format, shape, start), (*_, end) in pairwise(sorted(entries, key=lambda e: e[-1])):
-        weights = math.prod(shape)
-        if format == "Q2_0" and weights * 34 // 128 <= end - start < weights * 18 // 64:
-            return True
-    return False
+    found, in_order = {}, sorted(entries, key=lambda entry: entry[-1])
+    for (_, format, shape, start), following in zip_longest(in_order, in_order[1:]):
+        weights, room = math.prod(shape), (following[-1] if following else data_size) - start
+        if format == "Q2_0" and following and weights * 34 // 128 <= room < weights * 18 // 64:
+            found[format] = "Q2_0 in PrismML blocks of 128"
+        if format == "F8_E4M3" and (
+            room > layout.padded(weights, alignment) or (following and room < weights)
+        ):
+            found[format] = "type 43 in a fork's blocks, not llama.cpp's F8_E4M3"
+    return found
 
 
 def _byte_order(file: MappedFile) -> Literal["<", ">"]:
@@ -263,7 +270,7 @@ class _Cursor:
         stored = np.uint8 if kind == ValueType.BOOL else dtype.newbyteorder(self.order)
         return np.frombuffer(self.take(count * dtype.itemsize), stored).astype(dtype)
 
-    def tensor_entry(self) -> tuple[str, str, tuple[int, ...], int]:
+    def tensor_entry(self) -> _Entry:
         """A tensor's name, format, shape in NumPy's order, and offset in the data section."""
         name = self.string()
         (rank,) = self.unpack("I")

@@ -118,7 +118,8 @@ def _transformed(source: Tensor, rule: Rule, expected: TensorSpec, spec: Any, na
     layer = layer_spec_of(spec, name)
     if rule.kernel is not None:
         source = rule.kernel(_as_float32(source, rule), spec)
-    if not expected.is_matrix or name.endswith("ffn_gate_inp.weight"):
+    # Bare FP8 values are no scheme's codes, and few builds of llama.cpp would read them.
+    if not expected.is_matrix or name.endswith("ffn_gate_inp.weight") or source.format == "F8_E4M3":
         source = _as_float32(source, rule)
     elif source.format in _INTEGER_FORMATS:
         raise MisshapenError(

@@ -4,16 +4,15 @@
 codes as one stream, low bits first, then its scale, then its bias or zero point if it has one.
 """
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from q7x2.quants.bits import stream
-from q7x2.quants.format import Fields, Format, bfloat, half, number, single
-from q7x2.quants.formats.ggml import doubled_e2m1, e4m3
+from q7x2.quants.format import Format, bfloat, half, number, single
+from q7x2.quants.formats.ggml import F8_E4M3, doubled_e2m1, e4m3
 from q7x2.quants.formats.table import match_name
 
 _SCALES = {
@@ -25,12 +24,7 @@ _SCALES = {
 }
 _FLOAT_SCALES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
-
-def _fp8_level(f: Fields) -> Array:
-    return jnp.where(f.codes & 127 == 127, jnp.nan, e4m3(f.codes))
-
-
-FP8 = Format("FP8", 1, {"codes": stream(0, 1, 8)}, level=_fp8_level)
+FP8 = replace(F8_E4M3, name="FP8")  # as safetensors have it, with a multiplier for each row
 
 
 @cache
@@ -44,7 +38,7 @@ def parse(name: str) -> Format | None:
     fields = {"codes": stream(0, group, bits), "scale": stream(start, 1, width)}
     formulas: dict[str, Any] = {}
     if kind == "FP":
-        formulas["level"] = _fp8_level if bits == 8 else lambda f: doubled_e2m1(f) / 2
+        formulas["level"] = F8_E4M3.level if bits == 8 else lambda f: doubled_e2m1(f) / 2
     elif kind == "INT":
         formulas["zero"] = 1 << bits - 1
     elif kind == "MLX":

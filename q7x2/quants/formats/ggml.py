@@ -349,10 +349,13 @@ def _long(f: Fields) -> Array:
     return negated(jnp.where(high == 0, low.astype(jnp.float32), large), sign)
 
 
+F8_E4M3 = _plain("F8_E4M3", 8, lambda f: jnp.where(f.codes & 127 == 127, jnp.nan, e4m3(f.codes)))
+
 _PLAIN = (
     _plain("F32", 32, lambda f: single(f.codes)),
     _plain("F16", 16, lambda f: half(f.codes)),
     _plain("BF16", 16, lambda f: bfloat(f.codes)),
+    F8_E4M3,
     _plain("I8", 8, lambda f: signed(f.codes, 8)),
     _plain("I16", 16, lambda f: signed(f.codes, 16)),
     _plain("I32", 32, lambda f: number(f.codes)),

@@ -40,8 +40,11 @@ class _Dtypes(UserDict[str, Any]):
 
 DTYPES: Mapping[str, np.dtype] = _Dtypes(_PLAIN)
 
-# The number that stands for each type in a GGUF file. The gguf package lacks Q2_0.
-GGUF_TYPES = {kind.name: int(kind) for kind in gguf.GGML_QUANT_SIZES} | {"Q2_0": 42}
+# The number that stands for each type in a GGUF file. The gguf package lacks the last two.
+GGUF_TYPES = {kind.name: int(kind) for kind in gguf.GGML_QUANT_SIZES} | {"Q2_0": 42, "F8_E4M3": 43}
+
+# The formats whose range is so narrow that a matrix has a multiplier, in a `.scale` tensor.
+SCALED_FORMATS = ("NVFP4", "F8_E4M3")
 
 # GGUF's block formats, with the weights and the bytes in one block.
 BLOCKS: dict[str, tuple[int, int]] = {

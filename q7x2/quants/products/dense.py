@@ -53,6 +53,7 @@ remat = partial(jax.checkpoint, prevent_cse=False)
 @jax.jit
 def product(x: Array, matrix: Matrix) -> Array:
     """`[M, K] x [N, K] -> float32 [M, N]`."""
+    x, matrix = matrix.in_stored_basis(x)
     if len(x) > KERNEL_ROWS:
         return _by_xla(x, matrix)
     return with_kernel(_by_xla, _by_kernel, x, matrix)

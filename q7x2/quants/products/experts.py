@@ -36,6 +36,7 @@ def expert_product(x: Array, experts: Matrix, chosen: Array) -> Array:
 
     A choice outside `[0, E)` gives zeros, which padding uses.
     """
+    x, experts = experts.in_stored_basis(x)
     is_real = (chosen >= 0) & (chosen < experts.count)
     flat = jnp.where(is_real, chosen, experts.count).ravel().astype(jnp.int32)
     sources = jnp.arange(flat.size, dtype=jnp.int32) // (chosen.shape[1] // x.shape[1])
@@ -222,6 +223,7 @@ def head_product(x: Array, matrices: Matrix, heads: Array) -> Array:
     `heads` `[M, H]` numbers the heads in order, as `expert_product` takes its choices. On a mesh,
     a device may hold only a run of them. Its first is then numbered 0, and the others give zeros.
     """
+    x, matrices = matrices.in_stored_basis(x)
     all_heads, held = partial(with_kernel, _heads_by_xla, _heads_by_kernel), matrices.count
     if held == x.shape[1]:
         return all_heads(x, matrices)

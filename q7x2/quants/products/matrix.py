@@ -79,6 +79,13 @@ class Matrix:
         order = self.weight._order
         return x if order is None else x[..., order[self.index]]
 
+    def in_stored_basis(self, x: Array) -> tuple[Array, "Matrix"]:
+        """Operands with the same product as `x` and this matrix, and no rotation left to apply."""
+        if (rotation := self.weight._rotation) is None:
+            return x, self
+        stored = replace(self, weight=replace(self.weight, _rotation=None))
+        return rotation.apply(x).astype(x.dtype), stored
+
     def tied_to(self, x: Array) -> "Matrix":
         """The same matrix, whose decoding XLA will not hoist out of a loop that changes `x`."""
         return replace(self, zero=xla.opaque_zero(x))

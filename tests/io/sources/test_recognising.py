@@ -13,7 +13,7 @@ from tests.support.containers import raw_gguf, reference_gguf
 ONES = np.ones((2, 32), np.float32)
 
 
-def test_rotated_weights_are_neither_run_nor_dequantized(tmp_path, capsys):
+def test_weights_in_an_unknown_rotation_are_neither_run_nor_dequantized(tmp_path, capsys):
     def rotate(writer):
         writer.add_uint32("prism.hadamard.block_size", 1024)
 
@@ -51,3 +51,16 @@ def test_the_forks_q2_0_is_not_read_as_llama_cpps(tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(raw_gguf(tensors=tensors, data=bytes(2 * size)))
     with q7x2.open_checkpoint(path) as file, pytest.raises(q7x2.Error, match="blocks of 128"):
         file["b"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("size", [1024 // 32 * 33, 1024])
+def test_type_43_is_f8_e4m3_only_at_a_byte_for_each_weight(count, size, tmp_path):
+    tensors = [(b"%d" % i, (32, 32), 43, i * size) for i in range(count)]
+    (path := tmp_path / "m.gguf").write_bytes(raw_gguf(tensors=tensors, data=b"8" * count * size))
+    with q7x2.open_checkpoint(path) as file:
+        if size == 1024:
+            np.testing.assert_array_equal(file["0"].astype("f4"), np.ones((32, 32)))
+        else:
+            with pytest.raises(q7x2.UnsupportedError, match="type 43 in a fork's blocks"):
+                file["0"]
