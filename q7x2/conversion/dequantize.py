@@ -89,7 +89,7 @@ def write_tensors(
 
 
 def _with_scales_applied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Multiply each NVFP4 or F8_E4M3 matrix by the `.scale` tensor that GGUF keeps beside it, if any."""
+    """Multiply each NVFP4 or F8_E4M3 matrix by any `.scale` tensor that GGUF keeps beside it."""
     result = dict(tensors)
     for name, tensor in tensors.items():
         scale_name = name.removesuffix(".weight") + ".scale"

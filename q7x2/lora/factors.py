@@ -239,11 +239,12 @@ class Lora:
     def _arrays(self, stack: Stack) -> dict[str, Array]:
         """The factors for a stack's projections, joined to those of earlier adapters."""
         arrays = {}
-        for bank, part in ((bank, name) for bank in stack.banks for name, _ in bank.parts):
+        formats = {name: bank.variants[0].format for bank in stack.banks for name, _ in bank.parts}
+        for part, format in formats.items():
             pairs = [self.factors.get(f"{prefix}{part}.weight") for prefix in stack.prefixes]
             if any(pairs):
                 a, b = _stacked(pairs, self.alpha)
-                multiplier = multiplier_of(f"{part}.weight", bank.variants[0].format)
+                multiplier = multiplier_of(f"{part}.weight", format)
                 if multiplier in stack.arrays:  # the layer multiplies the sum by it
                     scales = stack.arrays[multiplier].reshape(*b.shape[:-2], 1, 1)
                     b /= jnp.where(scales == 0, 1, scales)

@@ -12,6 +12,7 @@ import q7x2
 from q7x2.cli import main
 from tests.support.conversion import TOKENS
 from tests.support.families import folder_of as folder_of
+from tests.support.families import rewritten
 from tests.support.ggml import llama_cpp_logits
 from tests.support.numeric import relative_error
 from tests.support.rewriting import rewritten_gguf
@@ -58,6 +59,14 @@ def test_it_is_copied_dequantized_and_requantized_only_if_allowed(files, tmp_pat
     jax.tree.map(np.testing.assert_array_equal, *map(load_file, outputs))
     with pytest.raises(q7x2.ArgumentError, match="is F8_E4M3 already"):
         q7x2.convert(copy, tmp_path / "out.gguf", "Q8_0")
+
+
+def test_a_folders_bare_float8_weights_are_written_as_floats(tiny_llama, tmp_path):
+    def narrow(tensors):
+        return {name: x.astype(ml_dtypes.float8_e4m3fn) for name, x in tensors.items()}
+
+    folder = rewritten(tiny_llama, tmp_path / "narrow", tensors=narrow)
+    assert set(q7x2.convert(folder, tmp_path / "m.gguf", "COPY").formats.values()) == {"F32"}
 
 
 @pytest.mark.slow
