@@ -18,6 +18,8 @@ _LIKE_LLAMA = ("llama", "mistral3", "granite", "granitemoe")
 _READERS = {_FREQUENCIES: (*_LIKE_LLAMA, "gemma4"), _LONG_FACTORS: (*_LIKE_LLAMA, "phi3")}
 # YaRN's range in gpt-oss and in Kimi K2, which llama.cpp changes in every file of theirs.
 _PUBLISHED_RANGES = {"gpt-oss": (32, 1, False), "deepseek2": (1, 1, True)}
+# Whether the head is tied, in the architectures in which llama.cpp has only one kind.
+_IS_TIED = {"gemma2": True}
 # The starts of q7x2's keys that are judged elsewhere.
 _JUDGED = ("q7x2.embedding.", rope.ROUND_RANGE, encoder.ACTIVATION)
 
@@ -40,6 +42,9 @@ def for_llama_cpp(
     ]
     if "gelu" not in (activation := bindings.settings.text(encoder.ACTIVATION, "gelu")):
         misread.append(f"{origin} has the activation {activation!r}, and llama.cpp uses a GELU.")
+    if (is_tied := bindings.spec.tied) != _IS_TIED.get(family.architecture, is_tied):
+        head = "a tied head" if is_tied else "a head of its own"
+        misread.append(f"{origin} has {head}, and llama.cpp refuses such a {family.architecture}.")
     misread += [
         f"{origin} scales RoPE by {name}, which llama.cpp refuses in a {family.architecture} model."
         for name, architectures in _READERS.items()

@@ -92,6 +92,7 @@ CASES = {
             original_max_position_embeddings=128,
         ),
     ),
+    "smollm3": ("smollm3", _HEADS | {"num_hidden_layers": 4}),
     "mistral": ("mistral", {"sliding_window": WINDOW}),
     "ministral3": (
         "ministral3",
@@ -135,6 +136,12 @@ CASES = {
     "qwen3_next": ("qwen3_next", _HYBRID | _SHARED_EXPERT),
     "qwen35": ("qwen3_5_text", _HYBRID | _MROPE),
     "qwen35_moe": ("qwen3_5_moe_text", _HYBRID | _MROPE | _SHARED_EXPERT),
+    "gemma2": (
+        "gemma2",
+        _HEADS
+        | {"sliding_window": WINDOW, "query_pre_attn_scalar": 32}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
     # Two rounds of five local layers and a global one, and one over: a scan within a scan.
     "gemma3": (
         "gemma3_text",

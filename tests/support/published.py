@@ -348,6 +348,26 @@ PUBLISHED = {
         LLAMA3,
         ["model.layers.0.mlp.up_proj.weight", "lm_head.weight"],
     ),
+    "SmolLM3-3B": Published(
+        _named("smollm3", "SmolLM3ForCausalLM")
+        | _USUAL
+        | {
+            "bos_token_id": "<|begin_of_text|>",
+            "eos_token_id": "<|eot_id|>",
+            "layer_types": [GLOBAL] * 4,
+            "max_position_embeddings": 65536,
+            "no_rope_layer_interval": 4,
+            "no_rope_layers": [1, 1, 1, 0],
+            "num_hidden_layers": 4,
+            "pad_token_id": "<|eom_id|>",
+            "rope_theta": 5000000.0,
+            "sliding_window": None,
+            "tie_word_embeddings": True,
+            "use_sliding_window": False,
+        },
+        LLAMA3._replace(first=None),
+        ["model.layers.3.self_attn.q_proj.weight"],
+    ),
     "SmolVLM-256M-Instruct": Published(
         _named("idefics3", "Idefics3ForConditionalGeneration")
         | {
@@ -623,6 +643,27 @@ PUBLISHED = {
         ["model.language_model.layers.0.mlp.shared_expert_gate.weight"],
         spare_rows=9,
         extra=_DRAFT,
+    ),
+    "gemma-2-27b-it": Published(
+        _named("gemma2", "Gemma2ForCausalLM")
+        | _SIZES
+        | {
+            "attn_logit_softcapping": 50.0,
+            "bos_token_id": "<bos>",
+            "eos_token_id": "<eos>",
+            "final_logit_softcapping": 30.0,
+            "head_dim": 32,
+            "hidden_act": "gelu_pytorch_tanh",
+            "hidden_activation": "gelu_pytorch_tanh",
+            "max_position_embeddings": 8192,
+            "pad_token_id": "<pad>",
+            "query_pre_attn_scalar": 36,
+            "rope_theta": 10000.0,
+            "sliding_window": 8,
+            "sliding_window_size": 8,
+        },
+        GEMMA3,
+        ["model.layers.0.pre_feedforward_layernorm.weight"],
     ),
     "gemma-3-1b-it": Published(
         _named("gemma3_text", "Gemma3ForCausalLM")

@@ -8,6 +8,7 @@ from q7x2.io.known_keys import MODEL_CONFIG
 from q7x2.io.settings import Settings
 from q7x2.models.families.bert import BERT
 from q7x2.models.families.deepseek import DEEPSEEK2
+from q7x2.models.families.gemma2 import GEMMA2
 from q7x2.models.families.gemma3 import GEMMA3
 from q7x2.models.families.gemma4 import GEMMA4
 from q7x2.models.families.glm import GLM4_MOE
@@ -21,12 +22,14 @@ from q7x2.models.families.mistral3 import MISTRAL3
 from q7x2.models.families.phi import PHI3
 from q7x2.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from q7x2.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
+from q7x2.models.families.smollm3 import SMOLLM3
 from q7x2.models.mapping.family import Family
 
 FAMILIES = (
     BERT,
     GTE,
     LLAMA,
+    SMOLLM3,
     MISTRAL3,
     DEEPSEEK2,
     GLM4_MOE,
@@ -40,6 +43,7 @@ FAMILIES = (
     QWEN3_NEXT,
     QWEN35,
     QWEN35_MOE,
+    GEMMA2,
     GEMMA3,
     GEMMA4,
     PHI3,

@@ -1,7 +1,8 @@
-"""Gemma 3. Gemma 4 shares the names here that have no underscore."""
+"""Gemma 3. Gemma 2 and 4 share the names here that have no underscore."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from q7x2.errors import UnsupportedError
@@ -14,7 +15,9 @@ from q7x2.models.spec import Attention, Dense, LayerSpec, ModelSpec, Rope
 PERIOD = 6  # every sixth layer is global, and the others have a sliding window
 _SCALE, _ORIGINAL_CONTEXT = "q7x2.attention.scale", "rope.scaling.original_context_length"
 _LOCAL_ROPE_BASE = 1e4
-_LAYERS_OF_27B = 62
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
+GELUS = ("gelu_pytorch_tanh", "gelu_new")
+MISREAD = {_SCALE: "scales attention or RoPE by layer in a way that llama.cpp has no key for"}
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 262208,
@@ -44,7 +47,7 @@ def shared_keys(config: Settings) -> dict[str, Any]:
     local = config.section("rope_parameters").section(windows.SLIDING)
     if rope.kind_of(local) != "default":
         raise UnsupportedError(f"{local.origin} scales RoPE in local layers, which GGUF cannot.")
-    return common.derived_keys(config, ("gelu_pytorch_tanh", "gelu_new")) | {
+    return common.derived_keys(config, GELUS) | {
         "rope.freq_base_swa": local.number(
             "rope_theta", config.number("rope_local_base_freq", _LOCAL_ROPE_BASE)
         ),
@@ -81,19 +84,19 @@ def shared_config(spec: ModelSpec) -> Config:
     }
 
 
-def _usual_scalar(layers: int, width: int, heads: int, head_dim: int) -> int:
+def _usual_scalar(architecture: str, layers: int, width: int, heads: int, head_dim: int) -> int:
     """The `query_pre_attn_scalar` that llama.cpp assumes, since GGUF has no key for it.
 
     It is the head width, except in the 27B model, which llama.cpp recognises by its depth.
     """
-    return max(width // heads, 1) if layers == _LAYERS_OF_27B else head_dim
+    return max(width // heads, 1) if layers == _LAYERS_OF_27B.get(architecture) else head_dim
 
 
-def _derived_keys(config: Settings) -> dict[str, Any]:
+def with_scale(keys: dict[str, Any], config: Settings, architecture: str) -> dict[str, Any]:
+    """`keys`, and one for a `query_pre_attn_scalar` that llama.cpp would not assume."""
     count, scalar = common.layer_count(config), config.number("query_pre_attn_scalar", 256)
     sizes = config.count("hidden_size"), config.count("num_attention_heads")
-    usual = _usual_scalar(count, *sizes, common.head_dim(config))
-    keys = shared_keys(config) | windows.periodic_keys(config, count, PERIOD)
+    usual = _usual_scalar(architecture, count, *sizes, common.head_dim(config))
     if scalar == usual and keys.get(rope.MAGNITUDE) is None:
         return keys
     if _ORIGINAL_CONTEXT in keys:
@@ -102,20 +105,33 @@ def _derived_keys(config: Settings) -> dict[str, Any]:
     return keys | {rope.MAGNITUDE: (usual / scalar) ** 0.25}
 
 
-def _layer(gguf: Settings, has: Has) -> LayerSpec:
+def layer(gguf: Settings, has: Has, mixer_of: Callable[[Settings, Has], Attention]) -> LayerSpec:
+    """A layer of Gemma 2 or 3, whose attention gets the scale that `with_scale` has written."""
     gain = 1.0
     if _ORIGINAL_CONTEXT not in gguf:  # or else the magnitude belongs to RoPE's scaling
         gain, gguf = gguf.number(rope.MAGNITUDE, 1.0) ** 2, gguf.changed({rope.MAGNITUDE: None})
-    mixer = attention(gguf, has, windows.periodic(gguf, PERIOD))
+    mixer, architecture = mixer_of(gguf, has), gguf.prefix.removesuffix(".")
     sizes = gguf.count("block_count"), gguf.count("embedding_length"), mixer.heads, mixer.head_dim
-    mixer = replace(mixer, scale=gguf.number(_SCALE, gain * _usual_scalar(*sizes) ** -0.5))
+    scale = gguf.number(_SCALE, gain * _usual_scalar(architecture, *sizes) ** -0.5)
     dense = Dense(gguf.count("feed_forward_length"), "gelu")
-    return common.layer(gguf, has, mixer, dense=dense, post_norms=True)
+    return common.layer(gguf, has, replace(mixer, scale=scale), dense=dense, post_norms=True)
+
+
+def scale_config(spec: ModelSpec) -> Config:
+    return {"query_pre_attn_scalar": round((spec.attentions[0].scale or 1) ** -2)}
+
+
+def _derived_keys(config: Settings) -> dict[str, Any]:
+    keys = shared_keys(config) | windows.periodic_keys(config, common.layer_count(config), PERIOD)
+    return with_scale(keys, config, "gemma3")
+
+
+def _attention(gguf: Settings, has: Has) -> Attention:
+    return attention(gguf, has, windows.periodic(gguf, PERIOD))
 
 
 def _config(spec: ModelSpec, config: Config) -> Config:
-    scalar = {"query_pre_attn_scalar": round((spec.attentions[0].scale or 1) ** -2)}
-    return config | shared_config(spec) | scalar | common.named("gemma3_text", "Gemma3")
+    return config | shared_config(spec) | scale_config(spec) | common.named("gemma3_text", "Gemma3")
 
 
 GEMMA3 = Family(
@@ -126,7 +142,7 @@ GEMMA3 = Family(
     generated=common.generated,
     promised=common.promised,
     rules=common.MATRICES + transforms.plus_one(NORMS),
-    misread={_SCALE: "scales attention or RoPE by layer in a way that llama.cpp has no key for"},
-    spec=lambda gguf, has: model(gguf, has, _layer),
+    misread=MISREAD,
+    spec=lambda gguf, has: model(gguf, has, partial(layer, mixer_of=_attention)),
     config=_config,
 )

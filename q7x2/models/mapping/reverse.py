@@ -48,9 +48,9 @@ def config_of(
     for flag, bias in _BIAS_FLAGS.items():
         if any(name.endswith(bias) for name in tensors):
             config[flag] = True
-    # Where layers differ, config.json's top-level keys describe one that has no sliding window.
+    # Where layers differ, config.json's top-level keys describe one that has RoPE and no window.
     if mixers := spec.attentions:
-        mixer = next((each for each in reversed(mixers) if each.window is None), mixers[-1])
+        mixer = max(reversed(mixers), key=lambda each: (each.rope is not None, not each.window))
         config |= {"num_key_value_heads": mixer.kv_heads, "head_dim": mixer.head_dim}
         config |= {} if mixer.causal or family.is_encoder else {"is_causal": False}
         if mixer.rope is not None:

@@ -183,6 +183,10 @@ _UNUSUAL = {
         },
         ["attention.sliding_window"],
     ),
+    "smollm3": (
+        {"no_rope_layers": [0, 1, 0, 1], "use_sliding_window": True, "sliding_window": WINDOW},
+        ["sliding window", "leaves RoPE out"],
+    ),
 }
 
 
@@ -260,6 +264,8 @@ def test_q7x2_reads_such_a_setting_back(name, changes, tmp_path):
         ("qwen2", {"rope_parameters": _LONG}, "rope_factors_long"),
         ("qwen3", CASES["llama3"][1] | {"attention_bias": False}, "rope_freqs"),
         ("ministral3", {"sliding_window": WINDOW}, "sliding window"),
+        ("gemma2", {"attn_logit_softcapping": None}, "soft cap"),
+        ("gemma2", {"tie_word_embeddings": False}, "head of its own"),
         ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank"),
     ],
