@@ -137,7 +137,8 @@ def links_in_layer(layer: LayerSpec, number: int) -> list[Link]:
     """The links of one layer, under full names."""
     links = []
     for norm, branch in branches(layer).items():
-        if not layer.norms_after:  # otherwise the norm's output is also the residual stream
+        has_norm = layer.mixer_norm or norm == layer.ffn_norm
+        if has_norm and not layer.norms_after:  # otherwise the branch reads the stream itself
             links.append(Link(norm, branch.inputs, (1, 1, layer.width)))
         links += branch.links
     return [

@@ -132,16 +132,18 @@ def write_folder(
     family, spec = bindings.family, bindings.spec
     config = config_of(family, bindings.settings, spec, bindings.tensors)
     config |= _token_ids(opened.container) | {"dtype": dtype, "torch_dtype": dtype}
-    tensors = restored(family.rules, spec, bindings.tensors)
+    body, weights = pooling.weight_files(spec.pooling, bindings.tensors)
+    weights["model.safetensors"] = restored(family, spec, body)
 
     with atomic_folder(path, overwrite=overwrite, inputs=opened.files) as folder:
         (folder / "config.json").write_bytes(json_bytes(config, sort_keys=True))
         _write_tokenizer(opened, folder, config)
-        for name, value in pooling.files(spec.pooling, spec.width).items():
+        for name, value in pooling.files(spec.pooling, spec.width, bindings.tensors).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(json_bytes(value))
-        with (folder / "model.safetensors").open("wb") as stream:
-            write_tensors(stream, tensors, dtype, progress)
+        for name, tensors in weights.items():
+            with (folder / name).open("wb") as stream:
+                write_tensors(stream, tensors, dtype, progress)
         opened.check_unchanged()
 
 

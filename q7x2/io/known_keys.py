@@ -41,16 +41,18 @@ MODEL_CONFIG = Keys(
         *("architectures", "id2label", "num_labels", "is_causal", "tie_word_embeddings"),
         *("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config"),
         *("text_config", "vision_config", "use_bidirectional_attention", "is_decoder"),
+        *("classifier_pooling", "classifier_activation"),
     ),
     harmless=(
         # For training
         *("initializer_range", "attention_dropout", "attention_probs_dropout_prob", "resid_pdrop"),
         *("hidden_dropout_prob", "classifier_dropout", "embd_pdrop", "problem_type"),
-        *("router_aux_loss_coef", "router_jitter_noise"),
+        *("router_aux_loss_coef", "router_jitter_noise", "embedding_dropout", "mlp_dropout"),
+        *("initializer_cutoff_factor", "sparse_prediction", "sparse_pred_ignore_index"),
         # How transformers computes, and what it returns
         *("dtype", "use_cache", "return_dict", "chunk_size_feed_forward", "pretraining_tp"),
         *("mamba_chunk_size", "output_attentions", "output_hidden_states", "output_router_logits"),
-        *("transformers_version", "_name_or_path", "label2id"),
+        *("transformers_version", "_name_or_path", "label2id", "deterministic_flash_attn"),
         # transformers' Gemma 3 stores it, and never applies it
         "attn_logit_softcapping",
         # Implied by other keys, or by the tensors' shapes, which are checked
@@ -59,6 +61,8 @@ MODEL_CONFIG = Keys(
         # The tokenizer gives these by their names
         *("image_token_id", "image_token_index", "boi_token_id", "boi_token_index", "eoi_token_id"),
         *("eoi_token_index", "vision_start_token_id", "vision_end_token_id", "_pad_token_id"),
+        *("cls_token_id", "sep_token_id"),
+        "decoder_bias",  # of the head that predicts masked tokens
         # Of parts that q7x2 does not run: video, audio, and Gemma 3's and Mistral's towers
         *("video_token_id", "audio_config", "audio_token_id", "boa_token_id", "eoa_token_index"),
         *("mm_tokens_per_image", "multimodal_projector_bias", "projector_hidden_act"),

@@ -27,7 +27,7 @@ _BESIDE = re.compile(
 )
 
 ROBERTAS = ("roberta", "xlm-roberta", "camembert")
-_EMBEDDING = "embeddings.word_embeddings.weight"
+_EMBEDDING = re.compile(r"(.*)embeddings\.(word|tok)_embeddings\.weight")
 _POSITIONS = "embeddings.position_embeddings.weight"
 _RENAMED = {
     r"LayerNorm\.gamma$": "LayerNorm.weight",  # from TensorFlow
@@ -35,7 +35,8 @@ _RENAMED = {
     r"^classifier\.dense\.": "pooler.dense.",  # RoBERTa's head is a pooler and a classifier
     r"^classifier\.out_proj\.": "classifier.",
 }
-_OTHER_HEADS = ("cls.", "lm_head.", "qa_outputs.", "classifier.")
+_CLASSIFIER = ("classifier.", "head.")  # the second is ModernBERT's pooler
+_OTHER_HEADS = ("cls.", "lm_head.", "decoder.", "qa_outputs.", *_CLASSIFIER)
 
 # MLX stacks the experts of each projection. The standard name for that is `mlp.experts.up_proj`.
 _EXPERTS = re.compile(r"\b((mlp|block_sparse_moe)\.switch_mlp|experts\.switch_glu)\.")
@@ -129,7 +130,7 @@ def _encoder_prefix(names: Collection[str]) -> str | None:
     """What comes before the encoder's names, such as `bert.`. None if there is no encoder."""
     if any("embed_tokens." in name for name in names):  # a decoder, with an encoder in a tower
         return None
-    found = (name.removesuffix(_EMBEDDING) for name in names if name.endswith(_EMBEDDING))
+    found = (match[1] for match in map(_EMBEDDING.fullmatch, names) if match)
     return min(found, key=len, default=None)
 
 
@@ -148,7 +149,7 @@ def split_encoder_names(
     """
     own_names, other_heads = {}, []
     for name in names:
-        is_classifier = name.startswith("classifier.") and is_sequence_classifier(config)
+        is_classifier = name.startswith(_CLASSIFIER) and is_sequence_classifier(config)
         if name.startswith(_OTHER_HEADS) and not is_classifier:
             other_heads.append(name)
             continue

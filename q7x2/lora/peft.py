@@ -41,7 +41,7 @@ from q7x2.models.weights.tensor_spec import TensorSpec
 
 # Parts that q7x2 never runs: an audio tower, and draft layers.
 _NEVER_RUN = re.compile(r"(\w+\.)*?(audio|embed_audio|mtp)")
-_ENCODER_PREFIX = re.compile(r"(.*?)(embeddings|encoder|pooler)\.")
+_ENCODER_PREFIX = re.compile(r"(.*?)(embeddings|encoder|layers|pooler)\.")
 _ROWS_AT_ONCE = 1024
 # A copy of the base's embedding may have passed through bfloat16 or float16 in training.
 _RELATIVE, _ABSOLUTE = 2**-7, 2**-24
@@ -58,7 +58,7 @@ def peft_adapter(peft: Peft, base: Bindings[ModelSpec], is_base_remote: bool) ->
     in_tower = {own for x in TOWER_FAMILIES for own in tower_names(peft.names, x).values()}
     beside = [name for name in peft.names if name in in_tower or is_beside(name)]
     names = [name for name in peft.names if name not in beside]
-    own_names = _standard_names(names, base.spec)
+    own_names = _standard_names(names, base)
     pairs, rows, saved = (_renamed(x, own_names) for x in (peft.pairs, peft.rows, peft.whole))
     rules, spec = (*base.family.rules, *EXPERT_STACKS), _adapted_spec(base, saved)
     expected = {n: x for n, x in expected_tensors(spec).items() if n in base.tensors or n == HEAD}
@@ -232,9 +232,9 @@ def _finite(tensor: Tensor) -> np.ndarray:
     return values
 
 
-def _standard_names(names: Collection[str], spec: ModelSpec) -> dict[str, str]:
+def _standard_names(names: Collection[str], base: Bindings) -> dict[str, str]:
     """The adapter's name for each tensor, by the name that the family's table knows."""
-    if spec.encoder is None:
+    if any(rule.source.startswith("model.") for rule in base.family.rules):
         return text_model_names(names)
     prefix = next((match[1] for match in map(_ENCODER_PREFIX.match, names) if match), "")
     return split_encoder_names(set(names), prefix, _CLASSIFIER)[0]

@@ -104,7 +104,7 @@ def _restored(name: str, adapter: Adapter, base: Bindings[ModelSpec]) -> tuple[s
     a, b = change.read()
     pair = scattered(a, rule.columns), scattered(b.mT * np.float32(change.scale), rule.rows).mT
     own_names = base.stored.own_names
-    if base.spec.encoder is not None or not source.startswith("model."):
+    if not source.startswith("model."):
         return own_names.get(source, source), pair
     # The checkpoint's prefix, such as a multimodal model's `model.language_model.`
     embedding = own_names.get("model.embed_tokens.weight", "model.embed_tokens.weight")

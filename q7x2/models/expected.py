@@ -19,7 +19,7 @@ def expected_tensors(spec: ModelSpec) -> TensorSpecs:
 def spare_names(spec: ModelSpec) -> list[str]:
     """Tensors that checkpoints of this model hold although it does not use them."""
     has_idle_pooler = spec.encoder and spec.pooling and not spec.pooling.labels
-    return (["cls.weight", "cls.bias"] if has_idle_pooler else []) + [
+    return (["cls.weight", "cls.bias", "cls.norm.weight"] if has_idle_pooler else []) + [
         in_layer(number, name)
         for number, layer in enumerate(spec.layers)
         for name in layer.mixer.spare_tensors(layer.width)
@@ -30,17 +30,20 @@ def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
     """The embeddings, the head, and the tensors that rotary positions use."""
     tensors = {"token_embd.weight": TensorSpec((spec.vocab_size, spec.width), is_matrix=True)}
     if (encoder := spec.encoder) is not None:
-        tensors |= norm("token_embd_norm", spec.width, "layer")
+        if encoder.input_norm:
+            tensors |= norm("token_embd_norm", spec.width, "layer")
         if encoder.learned_positions:
             tensors["position_embd.weight"] = TensorSpec((spec.context_length, spec.width))
         if encoder.token_types:
             tensors["token_types.weight"] = TensorSpec((encoder.token_types, spec.width))
-    else:
-        tensors |= norm(spec.final_norm, spec.width)
-        if not spec.tied:
-            tensors |= projection("output", spec.vocab_size, spec.width)
+    if spec.has_final_norm:
+        tensors |= norm(spec.final_norm, spec.width, spec.layers[-1].norm)
+    if encoder is None and not spec.tied:
+        tensors |= projection("output", spec.vocab_size, spec.width)
     if spec.pooling and spec.pooling.has_pooler:
         tensors |= projection("cls", spec.width, spec.width)
+    if spec.pooling and spec.pooling.pooler_norm:
+        tensors |= norm("cls.norm", spec.width, "layer")
     if spec.pooling and spec.pooling.labels:
         tensors |= projection("cls.output", spec.pooling.labels, spec.width)
     widths = [spec.width, *(width for width, _ in (spec.pooling.dense if spec.pooling else ()))]
@@ -59,8 +62,8 @@ def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
     first, second = "attn_norm", layer.ffn_norm
     if layer.norms_after:
         first, second = "attn_output_norm", "layer_output_norm"
-    tensors = norm(first, width, layer.norm) | norm(second, width, layer.norm)
-    tensors |= layer.mixer.tensors(width)
+    tensors = norm(first, width, layer.norm) if layer.mixer_norm else {}
+    tensors |= norm(second, width, layer.norm) | layer.mixer.tensors(width)
     if layer.dense:
         tensors |= _dense(layer.dense, width)
     if layer.routed:

@@ -212,8 +212,8 @@ class Attention(MixerSpec):
         value_is_key: There is no `attn_v`; values come from the key projection.
         lends: This layer's number, if later layers share its KV cache.
         borrows: The number of the layer whose KV cache this one shares.
-        causal: A token sees only itself and earlier ones. If false, it sees its whole sequence,
-            and the layer has no cache.
+        causal: A token sees only itself and earlier ones. If false, it sees as many later ones as
+            earlier ones, and the layer has no cache.
         sharpening: The attention temperature, which scales queries up with their position.
 
     Example:
@@ -255,7 +255,8 @@ class Attention(MixerSpec):
             if self.heads == self.kv_heads
             else f"grouped-query, {heads} over {counted(self.kv_heads, 'KV head')}",
             not self.causal and "bidirectional",
-            self.window and f"sliding window of {self.window:,}",
+            self.window and self.causal and f"sliding window of {self.window:,}",
+            self.window and not self.causal and f"window of {self.window - 1:,} to each side",
             self.rope._describe(self.head_dim) if self.rope else "no rotary positions",
             self.qk_norm and "Q/K RMS norm",
             self.value_norm and "V RMS norm",

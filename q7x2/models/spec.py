@@ -102,6 +102,7 @@ class LayerSpec:
         norm: `rms`, or `layer` for a LayerNorm, which subtracts the mean and may add a bias.
         norms_after: As in BERT, the stream is normed after each branch has been added to it.
             Otherwise each branch starts with a norm, and the stream is left as it is.
+        mixer_norm: If false, no norm comes before the mixer, as in ModernBERT's first layer.
 
     Example:
         ```python
@@ -122,6 +123,7 @@ class LayerSpec:
     output_scale: bool = False
     norm: Norm = "rms"
     norms_after: bool = False
+    mixer_norm: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +133,7 @@ class Encoder:
     Attributes:
         learned_positions: A table has a vector for each position.
         token_types: The rows of a table that tells the texts of a pair apart, or 0.
+        input_norm: If false, no LayerNorm follows, as in EmbeddingGemma.
 
     Example:
         ```python
@@ -140,6 +143,7 @@ class Encoder:
 
     learned_positions: bool
     token_types: int
+    input_norm: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +157,7 @@ class Pooling:
         dimensions: Then keep only this many of its values.
         labels: If not 0, a classifier turns the vector into this many scores.
         has_pooler: A projection and a tanh come before the classifier.
+        pooler_norm: As in ModernBERT, a GELU and a LayerNorm take the place of that tanh.
         yes_no: The two labels are yes and no, and the one score is their difference.
         max_length: Texts are cut to this many tokens; to the model's context if None.
         prompt: Goes before every text, or with `chat` is the system message.
@@ -177,6 +182,7 @@ class Pooling:
     dimensions: int | None = None
     labels: int = 0
     has_pooler: bool = False
+    pooler_norm: bool = False
     yes_no: bool = False
     max_length: int | None = None
     prompt: str = ""
@@ -193,7 +199,7 @@ def describe_pooling(spec: Pooling) -> str:
     """One line of words for a model's report."""
     steps = ["mean of the tokens" if spec.mode == "mean" else f"{spec.mode} token"]
     if spec.has_pooler:
-        steps.append("pooler with tanh")
+        steps.append(f"pooler with {'GELU and LayerNorm' if spec.pooler_norm else 'tanh'}")
     steps += [f"dense {activation} of width {width:,}" for width, activation in spec.dense]
     if spec.yes_no:
         steps.append("the log-odds of yes")
@@ -220,9 +226,9 @@ class ModelSpec:
         logit_divisor: Divides the logits.
         logit_softcap: Logits then become `logit_softcap * tanh(logits / logit_softcap)`.
         suppressed_tokens: The ids that generation never chooses. They keep their logits.
-        encoder: Set for an encoder. It has no final norm and no head, and gives its tokens' states.
+        encoder: Set for an encoder. It has no head, and gives its tokens' states.
         pooling: How texts become vectors or scores, if the model was made for that.
-        final_norm: The GGUF name of the norm after the last layer.
+        final_norm: The GGUF name of the norm after the last layer, unless that ends with one.
         rebalancing: If the model was converted with `rebalance`, a hash of the changes.
 
     Example:
@@ -255,6 +261,11 @@ class ModelSpec:
     def norm_eps(self) -> float:
         """The epsilon of the norms outside the layers, which is that of the first layer."""
         return self.layers[0].norm_eps
+
+    @property
+    def has_final_norm(self) -> bool:
+        """Whether a norm follows the last layer. BERT's layers each end with their own."""
+        return not self.layers[-1].norms_after
 
     @property
     def side_width(self) -> int:

@@ -68,7 +68,7 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
         encoder = phrases(
             spec.encoder.learned_positions and "learned positions",
             spec.encoder.token_types and counted(spec.encoder.token_types, "token type"),
-            "LayerNorm after the embeddings and after each branch",
+            _encoder_norms(spec),
         )
         return facts | {"output_tied": None, "encoder": encoder}
     return facts | {
@@ -76,6 +76,16 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
         "cache_bytes_per_token_past_window": _next_token_bytes(mixers, sys.maxsize),
         "state_bytes_per_sequence": sum(mixer.cache_bytes(0, "float32") for mixer in mixers),
     }
+
+
+def _encoder_norms(spec: ModelSpec) -> str:
+    assert spec.encoder is not None
+    layer, places = spec.layers[-1], ["after the embeddings"] * spec.encoder.input_norm
+    if layer.norms_after:
+        places.append("after each branch")
+    else:
+        places += [f"{'around' if layer.post_norms else 'before'} each branch", "at the end"]
+    return f"{'LayerNorm' if layer.norm == 'layer' else 'RMS norm'} {' and '.join(places)}"
 
 
 def _next_token_bytes(mixers: list[MixerSpec], held: int) -> dict[str, int]:

@@ -19,7 +19,7 @@ TOKENS = random_tokens(1, 20)
 
 
 def test_every_family_of_decoders_has_a_published_checkpoint():
-    """Those of encoders are in tests/inference."""
+    """Those of encoders are in test_encoders.py and tests/inference."""
     found = {family_of_config(each.config, "")[0].architecture for each in PUBLISHED.values()}
     assert found == {family.architecture for family in FAMILIES if not family.is_encoder}
 

@@ -5,8 +5,10 @@ import pytest
 
 import q7x2
 from q7x2.io.sources import locate
+from tests.support.calibration import PROSE
 from tests.support.conversion import open_in_llama_cpp, run_tool
 from tests.support.encoders import reference_scores, reference_states
+from tests.support.numeric import relative_error
 
 TEXTS = ["A cat sleeps on the café's sofa.", "北京 is 1,200 km away!", "Hi"]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -45,6 +47,22 @@ def test_the_cross_encoder_scores(tmp_path):
         np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
     with pytest.warns(UserWarning, match="no pooler"):
         assert q7x2.load(theirs).spec.pooling.labels == 1
+
+
+@pytest.mark.large
+def test_modernbert_gives_its_states_past_its_window(tmp_path):
+    name, text = "answerdotai/ModernBERT-base", " ".join([PROSE, *TEXTS, PROSE.upper()])
+    (expected,) = reference_states(locate(name), [text])
+    assert len(expected) >= 300
+    q7x2.convert(name, ours := tmp_path / "ours.gguf", "F32")
+    for source in (name, ours):
+        found = q7x2.forward(q7x2.load(source), [q7x2.load_tokenizer(source).encode(text)])[0]
+        print("error", np.abs(found - expected).max(), relative_error(found, expected), len(found))
+        assert relative_error(found, expected) < 1e-3
+    with open_in_llama_cpp(ours, 512, embedding=True, pooling_type=0) as peer:
+        found = np.float32(peer.embed(text))
+    print("error in llama.cpp", relative_error(found, expected))
+    assert relative_error(found.mean(0), expected.mean(0)) < 1e-2
 
 
 @pytest.mark.large

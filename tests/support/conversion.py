@@ -41,9 +41,9 @@ def keys_of(path):
     return {key: (f.types, f.contents()) for key, f in fields.items() if key[:5] != "GGUF."}
 
 
-def open_in_llama_cpp(path, **options):
+def open_in_llama_cpp(path, n_ctx=64, **options):
     llama_cpp = pytest.importorskip("llama_cpp")
-    return closing(llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, verbose=False, **options))
+    return closing(llama_cpp.Llama(str(path), n_ctx=n_ctx, n_threads=1, verbose=False, **options))
 
 
 def random_imatrix(path, *, without=()):

@@ -9,7 +9,7 @@ from q7x2.io.settings import Settings
 from q7x2.models.families.bert import BERT
 from q7x2.models.families.deepseek import DEEPSEEK2
 from q7x2.models.families.gemma2 import GEMMA2
-from q7x2.models.families.gemma3 import GEMMA3
+from q7x2.models.families.gemma3 import GEMMA3, GEMMA_EMBEDDING
 from q7x2.models.families.gemma4 import GEMMA4
 from q7x2.models.families.glm import GLM4_MOE
 from q7x2.models.families.gpt_oss import GPT_OSS
@@ -19,6 +19,8 @@ from q7x2.models.families.gte import GTE
 from q7x2.models.families.lfm2 import LFM2
 from q7x2.models.families.llama import LLAMA
 from q7x2.models.families.mistral3 import MISTRAL3
+from q7x2.models.families.modernbert import MODERN_BERT
+from q7x2.models.families.nomic import NOMIC_BERT
 from q7x2.models.families.phi import PHI3
 from q7x2.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from q7x2.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
@@ -28,6 +30,9 @@ from q7x2.models.mapping.family import Family
 FAMILIES = (
     BERT,
     GTE,
+    MODERN_BERT,
+    NOMIC_BERT,
+    GEMMA_EMBEDDING,
     LLAMA,
     SMOLLM3,
     MISTRAL3,
@@ -49,6 +54,7 @@ FAMILIES = (
     PHI3,
     GPT_OSS,
 )
+_VARIANTS = {family.architecture: family for family in FAMILIES if not family.model_types}
 _TIED = "tie_word_embeddings"
 
 
@@ -79,7 +85,8 @@ def family_of_config(values: Mapping[str, Any], origin: str) -> tuple[Family, Se
                 config = config.over({"num_local_experts": config.count("num_experts")})
             MODEL_CONFIG.check(config)
             _check_runnable(config, family)
-            return family.fitted(config.over(defaults))
+            fitted, config = family.fitted(config.over(defaults))
+            return _VARIANTS.get(fitted.architecture, fitted), config
     raise _unsupported(origin, model_type, [name for f in FAMILIES for name in f.model_types])
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3. Gemma 2 and 4 share the names here that have no underscore."""
+"""Gemma 3 and EmbeddingGemma. Gemma 2 and 4 share the names here that have no underscore."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,14 +7,16 @@ from typing import Any
 
 from q7x2.errors import UnsupportedError
 from q7x2.io.settings import Settings
-from q7x2.models.mapping import common, rope, transforms, windows
+from q7x2.io.spellings import is_sequence_classifier
+from q7x2.models.mapping import common, pooling, rope, transforms, windows
 from q7x2.models.mapping.common import layer_rule
 from q7x2.models.mapping.family import Config, Family, Has
-from q7x2.models.spec import Attention, Dense, LayerSpec, ModelSpec, Rope
+from q7x2.models.spec import Attention, Dense, Encoder, LayerSpec, ModelSpec, Rope
 
 PERIOD = 6  # every sixth layer is global, and the others have a sliding window
 _SCALE, _ORIGINAL_CONTEXT = "q7x2.attention.scale", "rope.scaling.original_context_length"
 _LOCAL_ROPE_BASE = 1e4
+_BIDIRECTIONAL = "use_bidirectional_attention"
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 GELUS = ("gelu_pytorch_tanh", "gelu_new")
 MISREAD = {_SCALE: "scales attention or RoPE by layer in a way that llama.cpp has no key for"}
@@ -42,15 +44,10 @@ NORMS = (
 
 
 def shared_keys(config: Settings) -> dict[str, Any]:
-    if config.values.get("use_bidirectional_attention") in (True, "all"):
-        raise UnsupportedError(f"{config.origin} describes an encoder, and q7x2 runs decoders.")
-    local = config.section("rope_parameters").section(windows.SLIDING)
-    if rope.kind_of(local) != "default":
-        raise UnsupportedError(f"{local.origin} scales RoPE in local layers, which GGUF cannot.")
+    if config.values.get(_BIDIRECTIONAL) in (True, "all"):
+        raise UnsupportedError(f"{config.origin} makes an encoder of a family that has none.")
     return common.derived_keys(config, GELUS) | {
-        "rope.freq_base_swa": local.number(
-            "rope_theta", config.number("rope_local_base_freq", _LOCAL_ROPE_BASE)
-        ),
+        windows.LOCAL_BASE: windows.local_rope_base(config, _LOCAL_ROPE_BASE),
         "final_logit_softcapping": config.number("final_logit_softcapping", 0.0, positive=False),
     }
 
@@ -64,7 +61,7 @@ def attention(gguf: Settings, has: Has, window: int | None, **features: Any) -> 
         gguf = gguf.changed({key: gguf.count(f"{key}_swa", None) for key in widths})
     mixer = common.attention(gguf, has, qk_norm=True, window=window, **features)
     assert mixer.rope is not None
-    base = gguf.number("rope.freq_base_swa", _LOCAL_ROPE_BASE)
+    base = gguf.number(windows.LOCAL_BASE, _LOCAL_ROPE_BASE)
     return replace(mixer, rope=Rope(mixer.rope.dims, base))
 
 
@@ -121,9 +118,9 @@ def scale_config(spec: ModelSpec) -> Config:
     return {"query_pre_attn_scalar": round((spec.attentions[0].scale or 1) ** -2)}
 
 
-def _derived_keys(config: Settings) -> dict[str, Any]:
+def _derived_keys(config: Settings, architecture: str = "gemma3") -> dict[str, Any]:
     keys = shared_keys(config) | windows.periodic_keys(config, common.layer_count(config), PERIOD)
-    return with_scale(keys, config, "gemma3")
+    return with_scale(keys, config, architecture)
 
 
 def _attention(gguf: Settings, has: Has) -> Attention:
@@ -134,8 +131,39 @@ def _config(spec: ModelSpec, config: Config) -> Config:
     return config | shared_config(spec) | scale_config(spec) | common.named("gemma3_text", "Gemma3")
 
 
+def _architecture(config: Settings) -> str:
+    return pooling.GEMMA_EMBEDDING if config.values.get(_BIDIRECTIONAL) is True else "gemma3"
+
+
+def _encoder_keys(config: Settings) -> dict[str, Any]:
+    if is_sequence_classifier(config):
+        raise UnsupportedError(f"{config.origin} has a score head on a bidirectional Gemma.")
+    keys = _derived_keys(config.changed({_BIDIRECTIONAL: None}), pooling.GEMMA_EMBEDDING)
+    return keys | {pooling.CAUSAL: False, "final_logit_softcapping": None}
+
+
+def _encoder_attention(gguf: Settings, has: Has) -> Attention:
+    return attention(gguf, has, windows.both_ways(windows.periodic(gguf, PERIOD)), causal=False)
+
+
+def _encoder(gguf: Settings, has: Has) -> ModelSpec:
+    return common.model(
+        gguf,
+        has,
+        partial(layer, mixer_of=_encoder_attention),
+        embedding_scale=gguf.count("embedding_length") ** 0.5,
+        encoder=Encoder(learned_positions=False, token_types=0, input_norm=False),
+    )
+
+
+def _encoder_config(spec: ModelSpec, config: Config) -> Config:
+    own = {"architectures": ["Gemma3TextModel"], "sliding_window": windows.size_both_ways(spec)}
+    return _config(spec, config) | own | {_BIDIRECTIONAL: True, "tie_word_embeddings": True}
+
+
 GEMMA3 = Family(
     "gemma3",
+    architecture_for=_architecture,
     model_types={"gemma3_text": DEFAULTS, "gemma3": DEFAULTS},
     keys=common.KEYS,
     derived_keys=_derived_keys,
@@ -145,4 +173,14 @@ GEMMA3 = Family(
     misread=MISREAD,
     spec=lambda gguf, has: model(gguf, has, partial(layer, mixer_of=_attention)),
     config=_config,
+)
+GEMMA_EMBEDDING = replace(
+    GEMMA3,
+    architecture=pooling.GEMMA_EMBEDDING,
+    model_types={},
+    derived_keys=_encoder_keys,
+    spec=_encoder,
+    config=_encoder_config,
+    prefix="",
+    is_encoder=True,
 )

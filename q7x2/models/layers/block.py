@@ -51,7 +51,8 @@ def block(
     mixer, rope = mixer_for(spec.mixer), spec.mixer.rope
     rotation = positions.rotations[rope] if rope else None
     inputs = MixerInputs(rotation, past, shared_kv, positions.group_ends)
-    mixed, entries = mixer.mix(scope, x if spec.norms_after else scope.norm(x, "attn_norm"), inputs)
+    normed = scope.norm(x, "attn_norm") if spec.mixer_norm and not spec.norms_after else x
+    mixed, entries = mixer.mix(scope, normed, inputs)
     if not after_mixer:  # otherwise nothing uses the mixer's result, and XLA drops it
         x = residual(x, mixed, "post_attention_norm", "attn_output_norm")
     x = scope.offer("mixer.residual", x)

@@ -21,8 +21,8 @@ def head(
     A decoder gives logits `[B, T, V]`, and an encoder its states `[B, T, width]`. With `pooled`,
     either gives what `spec.pooling` makes of each text, `[B, 1, width or labels]`.
     """
-    scope = Scope(outer, 0, mask, spec.norm_eps, request)
-    if spec.encoder is None:  # an encoder's layers each end with a norm
+    scope = Scope(outer, 0, mask, spec.norm_eps, request, spec.layers[-1].norm == "layer")
+    if spec.has_final_norm:
         x = scope.norm(x, spec.final_norm)
     if pooled:
         assert spec.pooling is not None
@@ -52,7 +52,8 @@ def _pool(spec: Pooling, scope: Scope, states: Array) -> Array:
 
     scope.mask = scope.mask[:, :1]  # from here on, each text is one token to the taps
     if spec.has_pooler:
-        x = jnp.tanh(*scope.project(x, "cls"))
+        (x,) = scope.project(x, "cls")
+        x = scope.norm(jax.nn.gelu(x, False), "cls.norm") if spec.pooler_norm else jnp.tanh(x)
     if spec.labels:
         (x,) = scope.project(x, "cls.output")
     if spec.yes_no:

@@ -69,7 +69,7 @@ def _group_ends(groups: Array) -> Array:
 
 
 def _encoder_input(spec: Encoder, scope: Scope, x: Array, types: Array | None) -> Array:
-    """The tokens' embeddings `x` plus those of their types and positions, after a LayerNorm."""
+    """The tokens' embeddings `x` plus those of their types and positions, after any LayerNorm."""
     if spec.token_types:
         types = jnp.where(scope.mask, 0 if types is None else types, 0)
         x += jnp.take(scope.array("token_types.weight"), types, axis=0)
@@ -77,7 +77,7 @@ def _encoder_input(spec: Encoder, scope: Scope, x: Array, types: Array | None) -
         positions = jnp.arange(x.shape[1])[None]
         x += jnp.take(scope.array("position_embd.weight"), positions, axis=0, mode="clip")
     scope.is_centred = True
-    return scope.norm(x, "token_embd_norm")
+    return scope.norm(x, "token_embd_norm") if spec.input_norm else x
 
 
 def embed(
@@ -101,8 +101,7 @@ def embed(
     else:  # padding may hold anything, even NaN
         rows = scope.offer("token_embd.output", jnp.where(mask[..., None], embeddings, 0))
     if spec.encoder is not None:
-        x = _encoder_input(spec.encoder, scope, rows, types)
-        return x.astype(dtype), None, scope.taps
+        rows = _encoder_input(spec.encoder, scope, rows, types)
     x = (rows * spec.embedding_scale).astype(dtype)
     if not spec.side_width:
         return x, None, scope.taps

@@ -110,6 +110,16 @@ def named(model_type: str, stem: str) -> Config:
     return {"model_type": model_type, "architectures": [f"{stem}ForCausalLM"]}
 
 
+def require(config: Settings, **required: Any) -> None:
+    """Refuse a config.json that gives any of these keys another value."""
+    for key, value in required.items():
+        if key in config and config.values[key] != value:
+            raise UnsupportedError(
+                f"{config.origin} has {key} = {config.values[key]!r:.60}, but q7x2 runs this "
+                f"family with {value!r} only."
+            )
+
+
 def layer_count(config: Settings) -> int:
     return _checked_depth(config, config.count("num_hidden_layers"))
 

@@ -47,9 +47,9 @@ RULES = (
     Rule("cls.*", "pooler.dense.*"),
     Rule("cls.output.*", "classifier.*"),
 )
-_NORMS = ("token_embd_norm", "attn_output_norm", "layer_output_norm")
+NORMS = ("token_embd_norm", "attn_output_norm", "layer_output_norm")
 # `output` is the end of `cls.output`.
-BIASES = (*common.ATTENTION, *common.FEED_FORWARD, *_NORMS, "attn_qkv", "cls", "output")
+BIASES = (*common.ATTENTION, *common.FEED_FORWARD, *NORMS, "attn_qkv", "cls", "output")
 
 
 def layer_rule(gguf: str, source: str, **transforms: Any) -> Rule:
@@ -57,14 +57,9 @@ def layer_rule(gguf: str, source: str, **transforms: Any) -> Rule:
     return Rule(in_layer("{i}", gguf), f"encoder.layer.{{i}}.{source}", **transforms)
 
 
-def derived_keys(config: Settings, **required: str | bool) -> dict[str, Any]:
+def derived_keys(config: Settings, **required: Any) -> dict[str, Any]:
     """The GGUF keys that every encoder has. config.json may not differ from `required`."""
-    for key, value in required.items():
-        if key in config and config.values[key] != value:
-            raise UnsupportedError(
-                f"{config.origin} has {key} = {config.values[key]!r:.60}, but q7x2 runs this "
-                f"family with {value!r} only."
-            )
+    common.require(config, **required)
     activation = config.text("hidden_act")
     if activation not in _ACTIVATIONS:
         raise UnsupportedError(
@@ -84,15 +79,15 @@ def derived_keys(config: Settings, **required: str | bool) -> dict[str, Any]:
 
 def promised(config: Settings, *projections: str) -> list[str]:
     """The biases of the norms and of `projections`, any token types, and a reranker's head."""
-    biases = [f"*{name}.bias" for name in (*_NORMS, *projections)]
+    biases = [f"*{name}.bias" for name in (*NORMS, *projections)]
     head = ["cls*.weight", "cls*.bias"] if is_sequence_classifier(config) else []
     types = ["token_types.weight"] if config.count("type_vocab_size", least=0) else []
     return biases + types + head
 
 
-def layer(gguf: Settings, mixer: Attention, dense: Dense) -> LayerSpec:
+def layer(gguf: Settings, mixer: Attention, dense: Dense, activation: str = "gelu") -> LayerSpec:
     """A layer around `mixer` and `dense`, with a LayerNorm after each."""
-    name = gguf.text(ACTIVATION, "gelu")
+    name = gguf.text(ACTIVATION, activation)
     if name not in _ACTIVATIONS:
         raise gguf.error(f"has the unknown activation {name!r:.60}")
     return LayerSpec(

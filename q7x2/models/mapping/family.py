@@ -94,6 +94,7 @@ class Family(Generic[Spec]):
         config: For writing a folder: takes the spec and the keys that all families share, and gives
             the whole config.json.
         generated: Computes the tensors that GGUF stores but config.json only implies.
+        implied: For writing a folder: the keys of config.json that only the tensors tell.
         promised: Gives patterns of tensors that are optional in a GGUF, but that this config.json
             requires, such as biases.
         per_layer_keys: The keys that `derived_keys` also reads from `per_layer_config`.
@@ -109,7 +110,9 @@ class Family(Generic[Spec]):
         is_in_llama_cpp: llama.cpp has this architecture.
         aliases: Other spellings of config.json's keys, each with the key that it overrides.
         architecture_for: Names the architecture for a config.json, if llama.cpp stores some of the
-            family's models as those of another.
+            family's models as those of another. If that has a table without `model_types`, it
+            takes over.
+        prefix: What a folder that q7x2 writes has in place of `model.` in the rules' sources.
         newer_gguf_keys: The keys that such a file must change, if its tensors are laid out anew.
         draft_rules: Rules for the tensors that only draft layers have, if llama.cpp's converter
             keeps those layers in this architecture.
@@ -125,6 +128,7 @@ class Family(Generic[Spec]):
     spec: Callable[[Settings, Has], Spec]
     config: Callable[[ModelSpec, Config], Config] = field(default=lambda spec, shared: shared)
     generated: Callable[[Settings], dict[str, np.ndarray]] = field(default=lambda config: {})
+    implied: Callable[[Mapping[str, Tensor]], Config] = field(default=lambda tensors: {})
     promised: Callable[[Settings], Sequence[str]] = field(default=lambda config: ())
     per_layer_keys: tuple[str, ...] = ()
     misread: Mapping[str, str] = field(default_factory=dict)
@@ -137,6 +141,7 @@ class Family(Generic[Spec]):
     is_in_llama_cpp: bool = True
     aliases: Mapping[str, str] = field(default_factory=dict)
     architecture_for: Callable[[Settings], str] | None = None
+    prefix: str = "model."
     projector: str = ""
 
     def fitted(self, config: Settings) -> tuple["Family", Settings]:

@@ -1,7 +1,7 @@
 """Translating a model's pooling between sentence-transformers' files, GGUF keys and its spec."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -26,20 +26,23 @@ from q7x2.tokenizer.settings import read_templates
 
 LABELS = "classifier.output_labels"
 TYPE, RANK = "pooling_type", 4  # llama.cpp's key, and its value for a classifier
+CLASSIFIER_TYPE, MEAN, FIRST = "classifier.pooling_type", 1, 2  # what ModernBERT's classifier gets
+GEMMA_EMBEDDING = "gemma-embedding"  # the one architecture in which llama.cpp has Dense modules
 CAUSAL, TEMPLATE = "attention.causal", "tokenizer.chat_template.rerank"
 OWN = "q7x2.embedding."
 MAX_LENGTH, _UNSUPPORTED = OWN + "max_length", OWN + "unsupported"
 # Each mode's number in GGUF, its name in sentence-transformers, and its flag in older versions.
 _MODES: dict[Any, tuple[int, str, str]] = {
-    "mean": (1, "mean", "mean_tokens"),
-    "first": (2, "cls", "cls_token"),
+    "mean": (MEAN, "mean", "mean_tokens"),
+    "first": (FIRST, "cls", "cls_token"),
     "last": (3, "lasttoken", "lasttoken"),
 }
 _FLAG = "pooling_mode_"
 _LIMITS, _PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
 _POOLING_FOLDER = "1_Pooling"
 _BODIES = ("Transformer", "BERT", "RoBERTa", "XLMRoBERTa", "CamemBERT")  # the last four are older
-_ACTIVATIONS = ("identity", "tanh", "relu", "sigmoid", "silu")  # the same in torch.nn and jax.nn
+# Their names in jax.nn, and in torch.nn.
+_ACTIVATIONS = {name.lower(): name for name in ("Identity", "Tanh", "ReLU", "Sigmoid", "SiLU")}
 _BIDIRECTIONAL = re.compile("Bidirectional|BiModel|BiForMNTP|EncoderModel")  # in a class's name
 
 # The one decoder that llama.cpp reranks with. It gives the softmax of the classifier's outputs.
@@ -114,7 +117,7 @@ def keys(folder: Path | None, gguf: Settings) -> dict[str, Any]:
         numbers = [number for number, *names in _MODES.values() if asked[0] in names]
         if len(asked) > 1 or not numbers:
             lacking.append(f"pooling by {' and '.join(asked):.100}")
-        found |= {} if lacking else _dense_keys(modules, lacking)
+        found |= {} if lacking else _dense_keys(modules, gguf, lacking)
         found[TYPE] = numbers[0] if numbers else 0
         found[OWN + "dimensions"] = model.count("truncate_dim", None)
         # llama.cpp scales vectors by default, so only the opposite needs a key.
@@ -183,7 +186,14 @@ def spec(gguf: Settings, has: Has, is_encoder: bool) -> Pooling | None:
     if is_encoder and has("cls.output.weight"):
         if not (has_pooler := has("cls.weight")):
             shared["unsupported"] = "its pooler, which llama.cpp's converter drops"
-        return Pooling(mode="first", labels=len(names) or 1, has_pooler=has_pooler, **shared)
+        is_mean = (has_norm := has("cls.norm.weight")) and gguf.count(CLASSIFIER_TYPE, MEAN) == MEAN
+        return Pooling(
+            mode="mean" if is_mean else "first",
+            labels=len(names) or 1,
+            has_pooler=has_pooler,
+            pooler_norm=has_norm,
+            **shared,
+        )
     if number == RANK and not is_encoder:
         return Pooling(
             mode="last",
@@ -196,8 +206,10 @@ def spec(gguf: Settings, has: Has, is_encoder: bool) -> Pooling | None:
         )
     if not (is_encoder or mode or unsupported) and gguf.flag(CAUSAL, True):
         return None
-    widths, activations = _dense_widths(gguf), gguf.items(OWN + "dense_activations", [])
-    if len(widths) != len(activations) or any(each not in _ACTIVATIONS for each in activations):
+    widths = _dense_widths(gguf)
+    usual = ["identity"] * len(widths) if gguf.prefix == f"{GEMMA_EMBEDDING}." else []
+    activations = gguf.items(OWN + "dense_activations", usual)
+    if len(widths) != len(activations) or not set(map(str, activations)) <= _ACTIVATIONS.keys():
         raise gguf.error(f"has no known activation for each of its {len(widths)} Dense modules")
     return Pooling(
         mode=mode or "mean",
@@ -220,8 +232,8 @@ def misread(values: Mapping[str, Any], is_new: bool) -> Iterator[str]:
         yield "llama.cpp would not apply this model's Dense modules."
     if dimensions := values.get(OWN + "dimensions"):
         yield f"llama.cpp would not cut vectors to this model's truncate_dim of {dimensions}."
-    has_score = values.get(prefix + TYPE) == RANK and values.get(prefix + CAUSAL, True)
-    if is_new and has_score and prefix != _RERANKING:
+    is_headless = prefix == "nomic-bert." or values.get(prefix + CAUSAL, True)
+    if is_new and values.get(prefix + TYPE) == RANK and is_headless and prefix != _RERANKING:
         yield f"llama.cpp has no score head in a {prefix[:-1]} model."
 
 
@@ -255,8 +267,23 @@ def conversation(format: str, prompt: str, *texts: str) -> list[dict[str, Any]]:
     ]
 
 
-def files(pooling: Pooling | None, width: int) -> dict[str, Any]:
-    """The content of each of sentence-transformers' JSON files, by its path in a folder."""
+def weight_files(
+    pooling: Pooling | None, tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    """The tensors of the model's body, and those of each Dense module by its file's path."""
+    body, found = dict(tensors), {}
+    for number, _ in enumerate(pooling.dense if pooling else (), FIRST_DENSE):
+        names = {f"linear.{kind}": f"{DENSE}{number}.{kind}" for kind in ("weight", "bias")}
+        own = {new: body.pop(old) for new, old in names.items() if old in body}
+        found[f"{number}_Dense/model.safetensors"] = own
+    return body, found
+
+
+def files(pooling: Pooling | None, width: int, names: Collection[str]) -> dict[str, Any]:
+    """The content of each of sentence-transformers' JSON files, by its path in a folder.
+
+    `names` are those of the model's tensors.
+    """
     if pooling is None:
         return {}
     if pooling.unsupported:
@@ -280,12 +307,25 @@ def files(pooling: Pooling | None, width: int) -> dict[str, Any]:
     found: dict[str, Any] = {name: x for name, x in ((_LIMITS, body), (_PROMPTS, model)) if x}
     if pooling.labels:
         return found
-    paths = {"Transformer": "", "Pooling": _POOLING_FOLDER}
-    paths |= {"Normalize": "2_Normalize"} if pooling.normalize else {}
+    kinds = ["Transformer", "Pooling", *["Dense"] * len(pooling.dense)]
     found[MODULES] = [
-        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for i, (kind, path) in enumerate(paths.items())
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{kind}" if i else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for i, kind in enumerate(kinds + ["Normalize"] * pooling.normalize)
     ]
+    inputs = width
+    for number, (outputs, activation) in enumerate(pooling.dense, FIRST_DENSE):
+        found[f"{number}_Dense/config.json"] = {
+            "in_features": inputs,
+            "out_features": outputs,
+            "bias": f"{DENSE}{number}.bias" in names,
+            "activation_function": f"torch.nn.{_ACTIVATIONS[activation]}",
+        }
+        inputs = outputs
     flags = {_FLAG + flag: mode == pooling.mode for mode, (*_, flag) in _MODES.items()}
     return found | {f"{_POOLING_FOLDER}/config.json": {"word_embedding_dimension": width} | flags}
 
@@ -370,8 +410,9 @@ def _pair_keys(folder: Path, found: Mapping[str, Any], is_plain: bool) -> dict[s
     return {OWN + "chat": format, TEMPLATE: template}
 
 
-def _dense_keys(modules: Modules, lacking: list[str]) -> dict[str, Any]:
-    found, activations = dict[str, Any](), []
+def _dense_keys(modules: Modules, gguf: Settings, lacking: list[str]) -> dict[str, Any]:
+    """llama.cpp applies EmbeddingGemma's two plain matrices, so those get no key of q7x2's own."""
+    found, activations, is_plain = dict[str, Any](), [], gguf.prefix == f"{GEMMA_EMBEDDING}."
     for number, path in enumerate((path for kind, path in modules if kind == "Dense"), FIRST_DENSE):
         if not (path.is_dir() and safetensors_files(file_names(path))):
             lacking.append(f"the weights of {path.name} in safetensors")
@@ -382,8 +423,13 @@ def _dense_keys(modules: Modules, lacking: list[str]) -> dict[str, Any]:
             lacking.append(f"a Dense module with the activation {name:.60}")
             return {}
         activations.append(activation)
+        is_plain &= activation == "identity" and not config.flag("bias", True)
         found[f"{DENSE}{number}_feat_in"] = config.count("in_features")
         found[f"{DENSE}{number}_feat_out"] = config.count("out_features")
+    if is_plain and len(activations) == 2:
+        width = gguf.count("embedding_length")
+        if found[f"{DENSE}{FIRST_DENSE + 1}_feat_out"] == width:
+            return found
     return found | {OWN + "dense_activations": activations or None}
 
 

@@ -1,6 +1,7 @@
 """From GGUF back to Hugging Face: a config.json from the spec, and tensors by undoing the rules."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
@@ -55,7 +56,7 @@ def config_of(
         config |= {} if mixer.causal or family.is_encoder else {"is_causal": False}
         if mixer.rope is not None:
             config |= rope.config(mixer.rope, mixer.head_dim, divisors)
-    config = family.config(spec, config)
+    config = family.config(spec, config | family.implied(tensors))
 
     if lost := next(_lost(config, gguf.origin, spec, tensors, divisors), None):
         raise UnsupportedError(
@@ -112,13 +113,13 @@ class _Piece(NamedTuple):
 
 
 def restored(
-    rules: tuple[Rule, ...], spec: ModelSpec, tensors: Mapping[str, Tensor]
+    family: Family, spec: ModelSpec, tensors: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Hugging Face's tensors by name, in float32 and read on demand.
 
     RoPE's tables are left out, since config.json implies them.
     """
-    tensor_specs = expected_tensors(spec)
+    tensor_specs, rules = expected_tensors(spec), family.rules
     remaining = {name: tensor for name, tensor in tensors.items() if not name.startswith("rope_")}
     # Some GGUF tensors have no rule: multiply scales into their weights, and split fused experts.
     for name in [name for name in remaining if not any(candidates(rules, name))]:
@@ -135,6 +136,7 @@ def restored(
     pieces: dict[str, list[_Piece]] = {}
     for name, tensor in remaining.items():
         rule, source = next(candidates(rules, name))
+        source = re.sub(r"^model\.", family.prefix, source)
         is_split = "{e}" in source
         is_matrix = name not in tensor_specs or tensor_specs[name].is_matrix
         expected = TensorSpec(tensor.shape[1:] if is_split else tensor.shape, is_matrix)

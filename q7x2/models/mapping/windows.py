@@ -14,6 +14,7 @@ from q7x2.models.spec import ModelSpec
 
 SLIDING, _GLOBAL = "sliding_attention", "full_attention"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+LOCAL_BASE = "rope.freq_base_swa"
 OWN_WINDOW = f"q7x2.{WINDOW}"  # one size for all layers, or a list; 0 means no window
 IGNORED = {OWN_WINDOW: "has a sliding window that llama.cpp ignores, so longer texts will differ"}
 _KEY_HEADS = "attention.head_count_kv"
@@ -36,15 +37,15 @@ def layers_of_type(
     return [kind in names for kind in kinds]
 
 
-def all_but_each(period: int, count: int) -> list[bool]:
-    """`count` flags that are true except at every `period`-th place."""
-    return [(number + 1) % period != 0 for number in range(count)]
+def all_but_each(period: int, count: int, start: int = 1) -> list[bool]:
+    """`count` flags, numbered from `start`, that are true except at the multiples of `period`."""
+    return [number % period != 0 for number in range(start, start + count)]
 
 
-def period_of(flags: list[bool]) -> int | None:
+def period_of(flags: list[bool], start: int = 1) -> int | None:
     """The inverse of `all_but_each`, if there is one."""
-    period = [*flags, False].index(False) + 1
-    return period if flags == all_but_each(period, len(flags)) else None
+    period = [*flags, False].index(False, 1 - start) + start
+    return period if flags == all_but_each(period, len(flags), start) else None
 
 
 def one_or_each(values: list[int]) -> int | list[int]:
@@ -60,14 +61,17 @@ def own_keys(config: Settings, is_local: Sequence[bool] = (True,)) -> dict[str, 
     return {OWN_WINDOW: one_or_each([window if local else 0 for local in is_local])}
 
 
-def periodic_keys(config: Settings, count: int, usual: int) -> dict[str, Any]:
-    """The keys for architectures in which llama.cpp makes every `usual`-th layer global."""
-    default = all_but_each(config.count("sliding_window_pattern", usual), count)
+def periodic_keys(config: Settings, count: int, usual: int, start: int = 1) -> dict[str, Any]:
+    """The keys for architectures in which llama.cpp makes every `usual`-th layer global.
+
+    It counts the layers from `start`. So with 0, the first is global.
+    """
+    default = all_but_each(config.count("sliding_window_pattern", usual), count, start)
     is_local = layers_of_type(config, default, SLIDING)
     window = config.count("sliding_window", REQUIRED if any(is_local) else None)
-    if is_local == all_but_each(usual, count):
+    if is_local == all_but_each(usual, count, start):
         return {WINDOW: window}
-    if period := period_of(is_local):
+    if period := period_of(is_local, start):
         return {WINDOW: window, PATTERN: period}
     return {WINDOW: window, OWN_WINDOW: [window if local else 0 for local in is_local]}
 
@@ -87,15 +91,33 @@ def own(gguf: Settings, default: int = 0) -> int | None:
     return gguf.count(OWN_WINDOW, default, least=0) or None
 
 
-def periodic(gguf: Settings, usual: int) -> int | None:
+def periodic(gguf: Settings, usual: int, start: int = 1) -> int | None:
     """The window of the layer that `gguf` is at. GGUF's pattern is a period or a list of flags."""
     assert gguf.layer is not None
     if gguf.is_list(PATTERN):
         is_local = gguf.flag(PATTERN)
     else:
-        is_local = (gguf.layer + 1) % gguf.count(PATTERN, usual) != 0
+        is_local = (gguf.layer + start) % gguf.count(PATTERN, usual) != 0
     window = gguf.count(WINDOW, 0, least=0)
     return own(gguf, window if is_local else 0)
+
+
+def both_ways(size: int | None) -> int | None:
+    """`Attention.window` for an encoder's window, half of which lies to each side of a token."""
+    return size and size // 2 + 1
+
+
+def size_both_ways(spec: ModelSpec) -> int:
+    """The inverse of `both_ways`. transformers needs a size even if no layer is local."""
+    return 2 * ((widest(spec) or spec.context_length) - 1)
+
+
+def local_rope_base(config: Settings, usual: float) -> float:
+    """RoPE's base in the local layers, for the families that scale only the global ones."""
+    local = config.section("rope_parameters").section(SLIDING)
+    if rope.kind_of(local) != "default":
+        raise UnsupportedError(f"{local.origin} scales RoPE in local layers, which GGUF cannot.")
+    return local.number("rope_theta", config.number("rope_local_base_freq", usual))
 
 
 def recurrent_keys(config: Settings, is_recurrent: list[bool]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from q7x2.quants.kernels import choice
 from q7x2.quants.products.matrix import Index
 
 _QUERIES, _KEYS, _PROBABILITIES = "attention.queries", "attention.keys", "attention.probabilities"
+_NO_SCORE = -1e30
 
 
 class AttentionMixer(Mixer):
@@ -128,6 +129,9 @@ class AttentionMixer(Mixer):
         # New keys are rounded as the cache will round them, so results do not depend on chunking.
         k, v = (new[name] if past is None else past.rounded(new[name]) for name in "kv")
         sinks = scope.array("attn_sinks.weight") if spec.sinks else None
+        if sinks is None and spec.window and not spec.causal:
+            # Padding may have no token in its window. A sink of no weight gives it zeros, not NaN.
+            sinks = jnp.full(spec.heads, _NO_SCORE, jnp.float32)
         context = Context(k, v, past, sinks, scope.mask, inputs.group_ends if spec.window else None)
         if scope.is_tapped(_PROBABILITIES) or scope.is_edited(_PROBABILITIES):
             weights, values = probabilities(spec, q, context)
