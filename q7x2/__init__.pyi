@@ -44,6 +44,7 @@ from .models.spec import LatentAttention as LatentAttention
 from .models.spec import LayerSpec as LayerSpec
 from .models.spec import Mamba2 as Mamba2
 from .models.spec import ModelSpec as ModelSpec
+from .models.spec import NoMixer as NoMixer
 from .models.spec import Pooling as Pooling
 from .models.spec import Rope as Rope
 from .models.spec import Routed as Routed

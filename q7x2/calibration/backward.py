@@ -18,7 +18,7 @@ from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch, TokenValues, scratch_array
 from q7x2.inference.evaluation import compared, tile_logits
 from q7x2.inference.parts import Part, Rows, finish, pulled_back
-from q7x2.inference.runner import BoundLayer, LayerInput, Routing, Runner
+from q7x2.inference.runner import BoundLayer, LayerInput, Routing, Runner, zero_experts
 from q7x2.inference.streaming import LayerWeights, StreamedModel, embed_rows
 from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar
@@ -88,7 +88,8 @@ class _Gradients:
         if (routed := weights.spec.routed) is not None:
             experts, sums = runner.run_experts(weights)
             shares = np.zeros((1, 1, routed.chosen), np.float32)
-            at_routing.allocate((runner.states.view(0), shares))
+            tokens = zero_experts(weights.spec, 1, 1).astype(runner.states.rows.dtype)
+            at_routing.allocate((tokens, shares))
             at_sums = runner.new_values()
             for number in range(len(runner.batches)):  # the experts' own gradients are still zero
                 at_sums[number] = self._pull(weights, number, sums, at_routing)[2].experts_sum

@@ -137,8 +137,8 @@ def links_in_layer(layer: LayerSpec, number: int) -> list[Link]:
     """The links of one layer, under full names."""
     links = []
     for norm, branch in branches(layer).items():
-        has_norm = layer.mixer_norm or norm == layer.ffn_norm
-        if has_norm and not layer.norms_after:  # otherwise the branch reads the stream itself
+        has_norm = not layer.norms_after and (layer.mixer_norm or norm == layer.ffn_norm)
+        if has_norm:  # otherwise the branch reads the stream itself
             links.append(Link(norm, branch.inputs, (1, 1, layer.width)))
         links += branch.links
     return [
@@ -165,6 +165,7 @@ def can_rotate_stream(spec: ModelSpec) -> bool:
     """
     return head_link(spec) is not None and all(
         layer.norm == "rms"
+        and layer.mixer_norm
         and not (layer.norms_after or layer.post_norms or layer.side_width)
         and not (layer.dense and layer.routed)
         and layer.mixer.wiring() is not None
@@ -175,7 +176,7 @@ def can_rotate_stream(spec: ModelSpec) -> bool:
 def branches(layer: LayerSpec) -> dict[str, Wiring]:
     """The parts of a layer whose wiring is known, by the name of the norm before each."""
     found = {}
-    if (mixer := layer.mixer.wiring()) is not None:
+    if (mixer := layer.mixer.wiring()) is not None and mixer.inputs:
         found["attn_norm"] = mixer
     if layer.dense:
         found[layer.ffn_norm] = _dense(layer.dense)
@@ -188,14 +189,15 @@ def branches(layer: LayerSpec) -> dict[str, Wiring]:
 
 def _dense(spec: Dense, suffix: str = "") -> Wiring:
     gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
-    if not spec.gated:  # its hidden channels pass through the activation
-        return Wiring((up,), (down,))
-    return _gated(spec, (up,) if spec.fused else (gate, up), down)
+    return _feed_forward(spec, (gate, up) if spec.gated and not spec.fused else (up,), down)
 
 
 def _experts(spec: Routed) -> Wiring:
-    inputs = ("ffn_gate_up_exps",) if spec.fused else ("ffn_gate_exps", "ffn_up_exps")
-    return _gated(spec, inputs, "ffn_down_exps")
+    experts = _feed_forward(spec, spec.input_projections, "ffn_down_exps")
+    if not spec.latent_width:
+        return experts
+    latent = Link("ffn_latent_down", experts.inputs, (1, 1, spec.latent_width))
+    return Wiring((latent.source,), ("ffn_latent_up",), (latent, *experts.links))
 
 
 def _routed(spec: Routed) -> Wiring:
@@ -208,9 +210,9 @@ def _routed(spec: Routed) -> Wiring:
     return Wiring(inputs, outputs, links)
 
 
-def _gated(spec: Dense | Routed, inputs: tuple[str, ...], down: str) -> Wiring:
+def _feed_forward(spec: Dense | Routed, inputs: tuple[str, ...], down: str) -> Wiring:
     """`down(activation(gate) * up)` is linear in the rows of `up`, the last of `inputs`."""
-    if spec.activation == "clamped_silu":  # which clamps those rows too
+    if not spec.gated or spec.activation == "clamped_silu":  # those rows then meet a nonlinearity
         return Wiring(inputs, (down,))
     first_row = spec.width if spec.fused else 0
     return Wiring(inputs, (down,), (Link(inputs[-1], (down,), (1, 1, spec.width), first_row),))

@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> None:
 
     folder = checked_folder(options.output, options.overwrite)
     tokenizer = (source := common.open_model(options)).tokenizer
-    steps: int | list[int] = 1 if options.steps is None else options.steps
+    steps: int | list[int] | None = options.steps
     if options.then is not None:
         steps = tokenizer.encode(options.then, add_special=False)
     q7x2.dump(

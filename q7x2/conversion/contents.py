@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from q7x2 import tokenizer
-from q7x2.conversion.llama_cpp import deviations, for_llama_cpp
+from q7x2.conversion.llama_cpp import deviations, for_llama_cpp, head_faults
 from q7x2.conversion.metadata import general_keys, name_of, origin_keys, with_adapters_origin
 from q7x2.errors import Error, Notes, SourceError, UnsupportedError
 from q7x2.io import ollama
@@ -196,6 +196,8 @@ def with_merged_adapter(contents: Contents, source: Source) -> Contents:
             )
         keys |= changed
     keys, misread = _with_adapters_settings(keys, source)
+    if HEAD in new and HEAD not in old:
+        misread += head_faults(adapter.architecture, is_tied=False)
     contents = replace(contents, misread=contents.misread + misread)
     unmerged = {name: old.get(name) or old[EMBEDDING] for name in new}
     return replace(contents, metadata=keys, tensors=old | new, notes=notes, unmerged=unmerged)

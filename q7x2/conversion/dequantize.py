@@ -131,13 +131,15 @@ def write_folder(
     opened.note(*bindings.left_out())
     family, spec = bindings.family, bindings.spec
     config = config_of(family, bindings.settings, spec, bindings.tensors)
-    config |= _token_ids(opened.container) | {"dtype": dtype, "torch_dtype": dtype}
+    config |= {"dtype": dtype, "torch_dtype": dtype}
+    text_config = config.get("text_config", config)
+    text_config |= _token_ids(opened.container)
     body, weights = pooling.weight_files(spec.pooling, bindings.tensors)
-    weights["model.safetensors"] = restored(family, spec, body)
+    weights["model.safetensors"] = restored(config, spec, body)
 
     with atomic_folder(path, overwrite=overwrite, inputs=opened.files) as folder:
         (folder / "config.json").write_bytes(json_bytes(config, sort_keys=True))
-        _write_tokenizer(opened, folder, config)
+        _write_tokenizer(opened, folder, text_config)
         for name, value in pooling.files(spec.pooling, spec.width, bindings.tensors).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(json_bytes(value))

@@ -19,7 +19,7 @@ _READERS = {_FREQUENCIES: (*_LIKE_LLAMA, "gemma4"), _LONG_FACTORS: (*_LIKE_LLAMA
 # YaRN's range in gpt-oss and in Kimi K2, which llama.cpp changes in every file of theirs.
 _PUBLISHED_RANGES = {"gpt-oss": (32, 1, False), "deepseek2": (1, 1, True)}
 # Whether the head is tied, in the architectures in which llama.cpp has only one kind.
-_IS_TIED = {"gemma2": True}
+_IS_TIED = {"gemma2": True, "muse-glimmer": False}
 # The starts of q7x2's keys that are judged elsewhere.
 _JUDGED = ("q7x2.embedding.", rope.ROUND_RANGE, encoder.ACTIVATION)
 
@@ -42,9 +42,7 @@ def for_llama_cpp(
     ]
     if "gelu" not in (activation := bindings.settings.text(encoder.ACTIVATION, "gelu")):
         misread.append(f"{origin} has the activation {activation!r}, and llama.cpp uses a GELU.")
-    if (is_tied := bindings.spec.tied) != _IS_TIED.get(family.architecture, is_tied):
-        head = "a tied head" if is_tied else "a head of its own"
-        misread.append(f"{origin} has {head}, and llama.cpp refuses such a {family.architecture}.")
+    misread += head_faults(family.architecture, bindings.spec.tied)
     misread += [
         f"{origin} scales RoPE by {name}, which llama.cpp refuses in a {family.architecture} model."
         for name, architectures in _READERS.items()
@@ -54,6 +52,14 @@ def for_llama_cpp(
         keys = bindings.settings.changed({"rope.scaling.type": "longrope"}).values
         bindings = replace(bindings, metadata=dict(keys))
     return _with_yarn_folded(_without_foreign_biases(bindings, misread), notes, misread)
+
+
+def head_faults(architecture: str, is_tied: bool) -> Notes:
+    """A sentence if llama.cpp cannot load this architecture with this kind of head."""
+    if is_tied == _IS_TIED.get(architecture, is_tied):
+        return []
+    head = "a tied head" if is_tied else "a head of its own"
+    return [f"llama.cpp refuses a {architecture} model that has {head}."]
 
 
 def deviations(bindings: Bindings, phrases: Mapping[str, str]) -> Notes:

@@ -255,14 +255,14 @@ class Runner:
         )
         own, owner, experts_sum = embedded.view(number), weights.spec.mixer.borrows, None
         if weights.experts is not None:
-            experts_sum = np.zeros(x.shape, np.float32) if sums is None else sums[number]
+            experts_sum = zero_experts(weights.spec, *x.shape[:2]) if sums is None else sums[number]
         shared_kv = None if owner is None else self.shared_kv[owner][number]
         own = None if own is None else own[:, :, weights.number]
         return layer, LayerInput(x, own, shared_kv, experts_sum)
 
     def run_experts(self, weights: LayerWeights) -> tuple[Experts, TokenValues]:
         """The next layer's experts, and the sum of their outputs. The states do not change."""
-        routing, sums = self.new_values(), self._zero_sums()
+        routing, sums = self.new_values(), self._zero_sums(weights.spec)
         finish(self._without_experts(weights, routing, None, watch=False, moves=False))
         experts = Experts(weights, routing, self.batches)
         for expert in range(len(experts.loads)):
@@ -271,8 +271,8 @@ class Runner:
 
     def _parts(self, weights: LayerWeights, watch: bool, moves: bool) -> Iterator[Part]:
         prefix, routing, known = in_layer(weights.number), self.new_values(), None
-        if watch and weights.experts and weights.spec.side_width:
-            known = self.run_experts(weights)[1]  # the per-layer input's projections follow them
+        if watch and weights.experts and _projects_after_experts(weights.spec):
+            known = self.run_experts(weights)[1]
         batches = self._without_experts(weights, routing, known, watch, moves)
         yield Part(prefix, self.tokens, batches)
         if weights.experts or moves:
@@ -281,7 +281,7 @@ class Runner:
             return
         experts, sums = (
             Experts(weights, routing, self.batches),
-            self._zero_sums() if moves else None,
+            self._zero_sums(weights.spec) if moves else None,
         )
         for expert, load in enumerate(experts.loads.tolist()):
             batches = experts.forward(expert, sums, watch)
@@ -310,10 +310,21 @@ class Runner:
                     self._caches.add(weights.number, entries)
             yield Rows(inputs, batch.tokens)
 
-    def _zero_sums(self) -> TokenValues:
+    def _zero_sums(self, spec: LayerSpec) -> TokenValues:
         sums = self.new_values()
-        sums.allocate(np.zeros((1, 1, self.model.spec.width), np.float32))
+        sums.allocate(zero_experts(spec, 1, 1))
         return sums
+
+
+def zero_experts(spec: LayerSpec, *tokens: int) -> np.ndarray:
+    """Float32 zeros in the shape of the experts' input and output, for tokens of this shape."""
+    assert spec.routed is not None
+    return np.zeros((*tokens, spec.routed.latent_width or spec.width), np.float32)
+
+
+def _projects_after_experts(spec: LayerSpec) -> bool:
+    """Whether the input of one of the layer's matrices depends on its experts' output."""
+    return bool(spec.side_width or (spec.routed and spec.routed.latent_width))
 
 
 @xla.repeatable_jit(0, 1)
@@ -340,7 +351,8 @@ def _expert(
 ) -> tuple[Array, Taps]:
     """An expert is a dense feed-forward. Its output `[rows, width]` is weighted by `shares`."""
     scope = Scope(stack, 0, jnp.arange(len(x))[None] < count, 0.0, request)
-    y = dense(Dense(spec.width, spec.activation, spec.fused), scope, x[None], EXPERTS_SUFFIX)
+    one = Dense(spec.width, spec.activation, spec.fused, spec.gated)
+    y = dense(one, scope, x[None], EXPERTS_SUFFIX)
     taps = OrderedDict((_stored_name(spec, name), site) for name, site in scope.taps.items())
     return y[0].astype(jnp.float32) * shares[:, None], taps
 

@@ -49,24 +49,29 @@ MODEL_CONFIG = Keys(
         *("hidden_dropout_prob", "classifier_dropout", "embd_pdrop", "problem_type"),
         *("router_aux_loss_coef", "router_jitter_noise", "embedding_dropout", "mlp_dropout"),
         *("initializer_cutoff_factor", "sparse_prediction", "sparse_pred_ignore_index"),
+        *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),
+        "hidden_dropout",
         # How transformers computes, and what it returns
         *("dtype", "use_cache", "return_dict", "chunk_size_feed_forward", "pretraining_tp"),
         *("mamba_chunk_size", "output_attentions", "output_hidden_states", "output_router_logits"),
         *("transformers_version", "_name_or_path", "label2id", "deterministic_flash_attn"),
+        *("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "residual_in_fp32"),
+        *("num_logits_to_keep", "moe_shared_expert_overlap"),
         # transformers' Gemma 3 stores it, and never applies it
         "attn_logit_softcapping",
         # Implied by other keys, or by the tensors' shapes, which are checked
         *("qk_head_dim", "mamba_d_head", "_sliding_window_pattern", "vocab_size_per_layer_input"),
-        *("out_hidden_size", "num_mtp_layers", "num_nextn_predict_layers"),
+        *("out_hidden_size", "num_mtp_layers", "num_nextn_predict_layers", "expand"),
+        "mtp_layers_block_type",
         # The tokenizer gives these by their names
         *("image_token_id", "image_token_index", "boi_token_id", "boi_token_index", "eoi_token_id"),
         *("eoi_token_index", "vision_start_token_id", "vision_end_token_id", "_pad_token_id"),
         *("cls_token_id", "sep_token_id"),
         "decoder_bias",  # of the head that predicts masked tokens
-        # Of parts that q7x2 does not run: video, audio, and Gemma 3's and Mistral's towers
+        # Of parts that q7x2 does not run: video, audio, and some families' towers
         *("video_token_id", "audio_config", "audio_token_id", "boa_token_id", "eoa_token_index"),
         *("mm_tokens_per_image", "multimodal_projector_bias", "projector_hidden_act"),
-        "vision_feature_layer",
+        *("vision_feature_layer", "projector_hidden_size"),
     ),
     refused={
         "add_cross_attention": (False,),

@@ -21,6 +21,7 @@ _ALPHA = "adapter.lora.alpha"
 # By architecture, the matrices whose factors llama.cpp ignores, or aborts on.
 _MISREAD = {
     "deepseek2": re.compile(r"output\.weight|.*\.attn_(?!output).*"),
+    "nemotron_h_moe": re.compile(r".*\.ffn_latent_.*"),
     "glm4moe": re.compile(r".*\.(attn_output|ffn_down|ffn_down_shexp)\.weight"),
 }
 

@@ -59,11 +59,13 @@ def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
 def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
     """One layer's tensors, without the layer's prefix."""
     width = layer.width
-    first, second = "attn_norm", layer.ffn_norm
-    if layer.norms_after:
-        first, second = "attn_output_norm", "layer_output_norm"
-    tensors = norm(first, width, layer.norm) if layer.mixer_norm else {}
-    tensors |= norm(second, width, layer.norm) | layer.mixer.tensors(width)
+    tensors = TensorSpecs()
+    if layer.norms_after or layer.norms_before_mixer:
+        tensors |= norm("attn_output_norm" if layer.norms_after else "attn_norm", width, layer.norm)
+    if layer.has_feed_forward:
+        second = "layer_output_norm" if layer.norms_after else layer.ffn_norm
+        tensors |= norm(second, width, layer.norm)
+    tensors |= layer.mixer.tensors(width)
     if layer.dense:
         tensors |= _dense(layer.dense, width)
     if layer.routed:
@@ -93,12 +95,13 @@ def _dense(spec: Dense, width: int, suffix: str = "") -> TensorSpecs:
 def _routed(spec: Routed, width: int) -> TensorSpecs:
     tensors = projection("ffn_gate_inp", spec.experts, width)
     del tensors["ffn_gate_inp.scale"]  # where there is one, it scales the router's input
-    if spec.fused:
-        tensors |= projection("ffn_gate_up_exps", spec.experts, 2 * spec.width, width)
-    else:
-        for name in ("ffn_gate_exps", "ffn_up_exps"):
-            tensors |= projection(name, spec.experts, spec.width, width, shared_input="experts")
-    tensors |= projection("ffn_down_exps", spec.experts, width, spec.width)
+    inner, rows = spec.latent_width or width, 2 * spec.width if spec.fused else spec.width
+    for name in spec.input_projections:
+        tensors |= projection(name, spec.experts, rows, inner, shared_input="experts")
+    tensors |= projection("ffn_down_exps", spec.experts, inner, spec.width)
+    if spec.latent_width:
+        tensors |= projection("ffn_latent_down", inner, width)
+        tensors |= projection("ffn_latent_up", width, inner)
     if spec.score_bias:
         tensors["exp_probs_b.bias"] = TensorSpec((spec.experts,))
     if spec.shared:

@@ -215,6 +215,7 @@ class Attention(MixerSpec):
         causal: A token sees only itself and earlier ones. If false, it sees as many later ones as
             earlier ones, and the layer has no cache.
         sharpening: The attention temperature, which scales queries up with their position.
+        separate_gate: The matrix `attn_gate` gives a sigmoid gate for each head's output.
 
     Example:
         ```python
@@ -239,6 +240,7 @@ class Attention(MixerSpec):
     borrows: int | None = None
     causal: bool = True
     sharpening: Sharpening | None = None
+    separate_gate: bool = False
 
     @property
     def layer_type(self) -> str:
@@ -263,7 +265,7 @@ class Attention(MixerSpec):
             self.softcap and f"scores capped at {self.softcap:g}",
             self.sharpening and self.sharpening.describe(),
             self.sinks and "learned sinks",
-            self.gated and "gated output",
+            (self.gated or self.separate_gate) and "gated output",
             self.fused and "fused QKV projection",
             self.value_is_key and "one projection for K and V",
             self.borrows is not None and f"keys and values of layer {self.borrows}",
@@ -291,7 +293,8 @@ class Attention(MixerSpec):
             return Wiring(inputs, outputs)
         shape = self.kv_heads, self.heads // self.kv_heads, self.head_dim
         first_row = (self.heads + self.kv_heads) * self.head_dim if self.fused else 0
-        values = Link(inputs[-1], outputs, shape, first_row, can_rotate=not self.gated)
+        can_rotate = not (self.gated or self.separate_gate)
+        values = Link(inputs[-1], outputs, shape, first_row, can_rotate)
         return Wiring(inputs, outputs, (values,))
 
     def cache_bytes(self, tokens: int, storage: str) -> int:
@@ -301,9 +304,10 @@ class Attention(MixerSpec):
     def _input_projections(self) -> dict[str, int]:
         """The matrices that multiply the layer's input, and the rows of each."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        rows = {"attn_gate": queries} if self.separate_gate else {}
         if self.fused:
-            return {"attn_qkv": queries + 2 * keys}
-        rows = {"attn_q": 2 * queries if self.gated else queries}
+            return rows | {"attn_qkv": queries + 2 * keys}
+        rows["attn_q"] = 2 * queries if self.gated else queries
         if self.borrows is None:
             rows["attn_k"] = keys
             if not self.value_is_key:
@@ -574,3 +578,28 @@ class ShortConvolution(RecurrentSpec):
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"conv": (self.conv_kernel - 1, self.channels)}
+
+
+@dataclass(frozen=True)
+class NoMixer(RecurrentSpec):
+    """The `mixer` of a layer that is only a feed-forward. It has no tensors and keeps no state.
+
+    Example:
+        ```python
+        q7x2.LayerSpec(width=512, mixer=q7x2.NoMixer(), dense=q7x2.Dense(2048))
+        ```
+    """
+
+    layer_type = "mlp"
+
+    def describe(self) -> str:
+        return "none"
+
+    def tensors(self, width: int) -> TensorSpecs:
+        return {}
+
+    def wiring(self) -> Wiring:
+        return Wiring((), ())
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}

@@ -21,7 +21,7 @@ from q7x2.io.names import EMBEDDING, HEAD, in_layer, split_layer
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_in_layer, rope_tensors
 from q7x2.models.mixers import mixer_for
-from q7x2.models.spec import LayerSpec, ModelSpec
+from q7x2.models.spec import LayerSpec, ModelSpec, NoMixer
 from q7x2.models.weights.assembly import (
     ByLayer,
     build_stack,
@@ -228,8 +228,8 @@ class Layer:
         mixer_for(spec.mixer)  # raises if it is no mixer's spec
         if spec.mixer.borrows is not None or spec.side_width:
             raise UnsupportedError("This layer takes inputs from its model, and cannot run alone.")
-        if spec.dense is None and spec.routed is None:
-            raise ArgumentError("A layer's spec needs a dense or a routed feed-forward.")
+        if isinstance(spec.mixer, NoMixer) and not spec.has_feed_forward:
+            raise ArgumentError("A layer's spec needs a mixer or a feed-forward.")
         expected = expected_in_layer(spec) | rope_tensors([spec])
         if missing := [name for name in expected if expected[name].required and name not in arrays]:
             raise ArgumentError(f"This layer needs {missing}.")

@@ -9,12 +9,13 @@ from q7x2.models.mixer_specs import DeltaRule as DeltaRule
 from q7x2.models.mixer_specs import LatentAttention as LatentAttention
 from q7x2.models.mixer_specs import Mamba2 as Mamba2
 from q7x2.models.mixer_specs import MixerSpec as MixerSpec
+from q7x2.models.mixer_specs import NoMixer as NoMixer
 from q7x2.models.mixer_specs import Rope as Rope
 from q7x2.models.mixer_specs import Sharpening as Sharpening
 from q7x2.models.mixer_specs import ShortConvolution as ShortConvolution
 from q7x2.models.mixer_specs import Yarn as Yarn
 
-Activation = Literal["silu", "gelu", "exact_gelu", "quick_gelu", "clamped_silu"]
+Activation = Literal["silu", "gelu", "exact_gelu", "quick_gelu", "clamped_silu", "squared_relu"]
 Norm = Literal["rms", "layer"]
 
 
@@ -25,7 +26,7 @@ class Dense:
     Attributes:
         width: The width of the hidden layer.
         activation: `silu`, `exact_gelu`, `gelu` (its tanh approximation), `quick_gelu` (its sigmoid
-            approximation) or GPT-OSS's `clamped_silu`.
+            approximation), `squared_relu` or GPT-OSS's `clamped_silu`.
         fused: There is no `ffn_gate`; `ffn_up` holds the gate's rows and then its own.
         gated: If false, it is `ffn_down(activation(ffn_up(x)))`.
 
@@ -43,7 +44,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Routed:
-    """A mixture of experts: gated feed-forwards, of which a router picks a few for each token.
+    """A mixture of experts: feed-forwards, of which a router picks a few for each token.
 
     Attributes:
         experts: How many experts there are.
@@ -61,6 +62,9 @@ class Routed:
         groups: The experts form this many equal groups, which are ranked by their two best.
         chosen_groups: A token's experts come from this many of the groups.
         scale: Multiplies the chosen experts' weights.
+        gated: As for `Dense`.
+        latent_width: If not 0, the experts work at this width, between the projections
+            `ffn_latent_down` and `ffn_latent_up`. The router and the shared expert do not.
 
     Example:
         ```python
@@ -81,11 +85,22 @@ class Routed:
     groups: int = 1
     chosen_groups: int = 1
     scale: float = 1.0
+    gated: bool = True
+    latent_width: int = 0
+
+    @property
+    def input_projections(self) -> tuple[str, ...]:
+        """The names of the stacks of matrices that multiply the experts' input."""
+        if not self.gated:
+            return ("ffn_up_exps",)
+        return ("ffn_gate_up_exps",) if self.fused else ("ffn_gate_exps", "ffn_up_exps")
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """One layer: a mixer and then a feed-forward, each a residual branch with a norm.
+
+    It may have only one of the two: the mixer is then `NoMixer`, or `dense` and `routed` are None.
 
     Attributes:
         width: The width of the residual stream.
@@ -93,7 +108,7 @@ class LayerSpec:
         dense: The feed-forward, if it is dense.
         routed: The feed-forward, if it has experts. If the layer has both, they run side by side,
             each between norms of its own.
-        norm_eps: The epsilon of every norm in the layer.
+        norm_eps: The epsilon of the layer's norms.
         ffn_norm: The GGUF name of the norm before the feed-forward.
         post_norms: Each branch also ends with a norm.
         residual_scale: Multiplies each branch before it is added to the stream.
@@ -103,6 +118,7 @@ class LayerSpec:
         norms_after: As in BERT, the stream is normed after each branch has been added to it.
             Otherwise each branch starts with a norm, and the stream is left as it is.
         mixer_norm: If false, no norm comes before the mixer, as in ModernBERT's first layer.
+        post_norm_eps: The epsilon of the `post_norms`, if it is not `norm_eps`.
 
     Example:
         ```python
@@ -124,6 +140,17 @@ class LayerSpec:
     norm: Norm = "rms"
     norms_after: bool = False
     mixer_norm: bool = True
+    post_norm_eps: float | None = None
+
+    @property
+    def has_feed_forward(self) -> bool:
+        """Whether it has a dense feed-forward or experts."""
+        return self.dense is not None or self.routed is not None
+
+    @property
+    def norms_before_mixer(self) -> bool:
+        """Whether `attn_norm` comes before a mixer."""
+        return self.mixer_norm and not (self.norms_after or isinstance(self.mixer, NoMixer))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +257,7 @@ class ModelSpec:
         pooling: How texts become vectors or scores, if the model was made for that.
         final_norm: The GGUF name of the norm after the last layer, unless that ends with one.
         rebalancing: If the model was converted with `rebalance`, a hash of the changes.
+        embedding_norm: The embeddings get an RMS norm without a weight, before any scale.
 
     Example:
         ```python
@@ -251,6 +279,7 @@ class ModelSpec:
     pooling: Pooling | None = None
     final_norm: str = "output_norm"
     rebalancing: str = ""
+    embedding_norm: bool = False
 
     @property
     def width(self) -> int:

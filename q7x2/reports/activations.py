@@ -14,7 +14,7 @@ from q7x2.io.paths import StrPath
 from q7x2.io.terminal import printable
 from q7x2.models.cache import Cache, cached_names, init_cache, read_cached
 from q7x2.models.checks import check_context, check_model, checked_prompt
-from q7x2.models.forward import step
+from q7x2.models.forward import forward, step
 from q7x2.models.model import Model
 from q7x2.models.taps import Request, tap
 from q7x2.reports.dumps import Entry, checked_folder, write_dump
@@ -26,7 +26,7 @@ def dump(
     folder: StrPath | None = None,
     *,
     taps: str | Iterable[str] = "*",
-    steps: int | Sequence[int] = 1,
+    steps: int | Sequence[int] | None = None,
     cache_dtype: Any = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -42,6 +42,7 @@ def dump(
         taps: Patterns of the values to save, as for `tap`. There are also `blk.N.cache.k` and `.v`,
             the keys and values that a step wrote to the cache.
         steps: How many steps follow the prompt, each fed the likeliest token; or the ids to feed.
+            By default one does. An encoder has no steps.
         cache_dtype: The cache's storage, as for `init_cache`.
         overwrite: Replace a dump that the folder holds.
         quiet: Do not name each file on standard error.
@@ -60,13 +61,19 @@ def dump(
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ArgumentError("taps must be one or more name patterns, such as 'blk.*.output'.")
     ids = checked_prompt(model, prompt).tolist()
+    is_causal = all(mixer.causal for mixer in model.spec.attentions)
+    steps = int(is_causal) if steps is None else steps
     is_forced = isinstance(steps, Sequence) or np.ndim(steps) > 0
     forced = checked_prompt(model, steps).tolist() if is_forced and np.size(steps) else []
     count = len(forced) if is_forced else checked_count("steps", steps, 0)
     check_context(model, len(ids) + count)
-    cache = init_cache(model, max_tokens=len(ids) + count, dtype=cache_dtype)
+    if is_causal or count or cache_dtype is not None:  # `init_cache` refuses an encoder
+        cache = init_cache(model, max_tokens=len(ids) + count, dtype=cache_dtype)
+        arrays = _record(model, cache, patterns, ids, forced or [None] * count)
+    else:
+        arrays = _entries(tap(forward, *patterns)(model, np.array([ids]))[1], {}, 0, ids)
 
-    entries = write_dump(target, _record(model, cache, patterns, ids, forced or [None] * count))
+    entries = write_dump(target, arrays)
     paths = [target / entry.file_name for entry in entries]
     if not quiet:
         for entry, path in zip(entries, paths, strict=True):
@@ -98,12 +105,22 @@ def _record(
     position = 0
     for forced in (*following, None):
         (logits, cache), taps = run(model, np.array([tokens]), cache)
-        arrays = {name: value[0] for name, value in jax.device_get(taps).items()}
         written = np.arange(position, position + len(tokens))
-        arrays |= {name: read_cached(model, cache, *at, written) for name, at in cached.items()}
-        for name, array in arrays.items():
-            is_packed = array.dtype == np.uint8
-            types = ("uint8", cache.dtype) if is_packed else ("float32", array.dtype.name)
-            yield Entry(name, position, tokens, list(array.shape), *types), array
+        stored = {name: read_cached(model, cache, *at, written) for name, at in cached.items()}
+        yield from _entries(taps, stored, position, tokens, cache.dtype)
         position += len(tokens)
         tokens = [int(np.asarray(logits)[0, -1].argmax()) if forced is None else forced]
+
+
+def _entries(
+    taps: dict[str, Any],
+    stored: dict[str, np.ndarray],
+    position: int,
+    tokens: list[int],
+    storage: str = "",
+) -> Iterator[tuple[Entry, np.ndarray]]:
+    """One pass's taps, and then what it has `stored` in a cache of dtype `storage`."""
+    arrays = {name: value[0] for name, value in jax.device_get(taps).items()} | stored
+    for name, array in arrays.items():
+        types = ("uint8", storage) if array.dtype == np.uint8 else ("float32", array.dtype.name)
+        yield Entry(name, position, tokens, list(array.shape), *types), array

@@ -24,6 +24,7 @@ _GATES = {
     "exact_gelu": "gated exact GELU",
     "quick_gelu": "gated quick GELU",
     "clamped_silu": "clamped SwiGLU",
+    "squared_relu": "gated squared ReLU",
 }
 # A report's field, its GGUF key, and its spellings in config.json.
 _DIMENSIONS = (
@@ -80,12 +81,10 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
 
 def _encoder_norms(spec: ModelSpec) -> str:
     assert spec.encoder is not None
-    layer, places = spec.layers[-1], ["after the embeddings"] * spec.encoder.input_norm
-    if layer.norms_after:
-        places.append("after each branch")
-    else:
-        places += [f"{'around' if layer.post_norms else 'before'} each branch", "at the end"]
-    return f"{'LayerNorm' if layer.norm == 'layer' else 'RMS norm'} {' and '.join(places)}"
+    layer = spec.layers[-1]
+    kind = "LayerNorm" if layer.norm == "layer" else "RMS norm"
+    side = "after" if layer.norms_after else "around" if layer.post_norms else "before"
+    return f"{kind} {'after the embeddings and ' * spec.encoder.input_norm}{side} each branch"
 
 
 def _next_token_bytes(mixers: list[MixerSpec], held: int) -> dict[str, int]:
@@ -123,23 +122,26 @@ def _ranges(numbers: list[int]) -> str:
 def _feed_forward(layer: LayerSpec) -> str:
     parts = (layer.dense and _dense(layer.dense), layer.routed and _routed(layer.routed))
     return phrases(
-        " beside ".join(part for part in parts if part),
+        " beside ".join(part for part in parts if part) or "none",
         layer.side_width and f"then a per-layer input of width {layer.side_width:,}",
     )
 
 
-def _dense(spec: Dense) -> str:
+def _kind(spec: Dense | Routed) -> str:
     kind = _GATES[spec.activation]
-    if not spec.gated:
-        kind = kind.removeprefix("gated ").replace("SwiGLU", "SiLU")
-    return f"dense {kind} of width {spec.width:,}"
+    return kind if spec.gated else kind.removeprefix("gated ").replace("SwiGLU", "SiLU")
+
+
+def _dense(spec: Dense) -> str:
+    return f"dense {_kind(spec)} of width {spec.width:,}"
 
 
 def _routed(spec: Routed) -> str:
-    experts = counted(spec.experts, f"routed {_GATES[spec.activation]} expert")
+    experts = counted(spec.experts, f"routed {_kind(spec)} expert")
     shared = "gated shared" if spec.shared_gate else "shared"
     return phrases(
         f"{experts} of width {spec.width:,}",
+        spec.latent_width and f"in a latent of {spec.latent_width:,}",
         f"{spec.chosen} per token",
         spec.groups > 1 and f"from the best {spec.chosen_groups} of {spec.groups} groups",
         spec.sigmoid and "sigmoid weights",

@@ -42,6 +42,11 @@ def mamba_file(tmp_path):
 
 
 @pytest.fixture
+def nemotron_file(tmp_path):
+    return as_f32(write_case(tmp_path / "model", "nemotron_moe"), tmp_path)
+
+
+@pytest.fixture
 def convolution_file(tmp_path):
     return as_f32(write_case(tmp_path / "model", "lfm2"), tmp_path)
 
@@ -94,6 +99,7 @@ def run_q7x2(command, model, text, *arguments):
         ("routed_file", (), EXACT_ATTENTION),
         ("hybrid_file", (), EXACT_ATTENTION),
         pytest.param("mamba_file", (), EXACT_ATTENTION, marks=pytest.mark.slow),
+        pytest.param("nemotron_file", (), EXACT_ATTENTION, marks=pytest.mark.slow),
         pytest.param("convolution_file", (), EXACT_ATTENTION, marks=pytest.mark.slow),
         pytest.param("latent_file", (), EXACT_ATTENTION, marks=pytest.mark.slow),
         ("bos_file", ("--process-output",), ()),

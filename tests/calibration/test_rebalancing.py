@@ -72,6 +72,7 @@ def test_a_rotation_is_orthogonal_and_spreads_every_channel(size):
     [
         ("llama3", [], True),
         ("qwen3_moe", [], True),
+        ("nemotron_moe", [], True),
         ("gemma3", [], False),
         ("llama3", ["blk.9.nextn.eh_proj.weight"], False),
         ("llama3", ["v.blk.0.attn_q.weight"], False),

@@ -62,7 +62,7 @@ def test_modernbert_gives_its_states_past_its_window(tmp_path):
     with open_in_llama_cpp(ours, 512, embedding=True, pooling_type=0) as peer:
         found = np.float32(peer.embed(text))
     print("error in llama.cpp", relative_error(found, expected))
-    assert relative_error(found.mean(0), expected.mean(0)) < 1e-2
+    assert relative_error(found, expected) < 1e-2
 
 
 @pytest.mark.large

@@ -37,7 +37,7 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen35_moe"])
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen35_moe", "nemotron_moe"])
 def test_an_imatrix_is_that_of_the_loaded_model(family, folder_of):
     model = open_streamed(folder_of(family))
     options = {"process_output": not model.spec.tied}
@@ -73,6 +73,12 @@ GRADIENTS = {
         "blk.0.ffn_down_exps": "model.layers.0.mlp.experts.down_proj",
         "token_embd": "model.embed_tokens",
         "output": "lm_head",
+    },
+    "nemotron_moe": {
+        "blk.0.ffn_latent_down": "model.layers.0.mixer.fc1_latent_proj",
+        "blk.0.ffn_up_exps": "model.layers.0.mixer.experts.up_proj",
+        "blk.0.ffn_latent_up": "model.layers.0.mixer.fc2_latent_proj",
+        "blk.2.ssm_in": "model.layers.2.mixer.in_proj",
     },
     "gemma4": {
         "blk.0.attn_v": "model.layers.0.self_attn.v_proj",

@@ -41,6 +41,13 @@ _GRANITE4 = _MULTIPLIERS | {
     "mamba_d_state": 16,
     "mamba_chunk_size": 16,
 }
+_NEMOTRON = _HEADS | {
+    "mamba_num_heads": 12,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+}
 _GEMMA4 = _HEADS | {
     "global_head_dim": 64,
     "sliding_window": WINDOW,
@@ -122,6 +129,14 @@ CASES = {
         | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96}
         | {"position_embedding_type": "rope", "mamba_n_groups": 2},
     ),
+    "nemotron": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*-", "mlp_bias": True}),
+    "nemotron_moe": (
+        "nemotron_h",
+        _NEMOTRON
+        | _SIGMOID_EXPERTS
+        | {"hybrid_override_pattern": "E*ME", "moe_shared_expert_intermediate_size": 96}
+        | {"moe_latent_size": 32},
+    ),
     "lfm2": (
         "lfm2",
         {"layer_types": ["conv", GLOBAL], "intermediate_size": 120, "block_multiple_of": 32},
@@ -181,6 +196,7 @@ CASES = {
             "moe_intermediate_size": 32,
         },
     ),
+    "muse_glimmer": ("muse_glimmer_text", _HEADS | {"sliding_window": WINDOW}),
     "phi3": (
         "phi3",
         {"original_max_position_embeddings": 32}

@@ -57,6 +57,12 @@ def rewritten(source, target, config=lambda old: old, tensors=lambda old: old, f
 def in_older_spelling(config):
     """config.json as transformers 4 and the first Gemma 4 releases wrote it."""
     config["torch_dtype"] = config.pop("dtype")
+    if "text_config" in config:
+        return config | {"text_config": in_older_spelling({"dtype": None} | config["text_config"])}
+    if kinds := config.pop("layers_block_type", None):
+        letters = {LINEAR: "M", GLOBAL: "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(map(letters.get, kinds))
+        return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(kinds)}
     if "per_layer_config" in config:
         wide = [*config.pop("per_layer_config").values()][-1]
         return config | {

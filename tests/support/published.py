@@ -321,6 +321,33 @@ _SIGMOID_EXPERTS = {
     "num_experts_per_tok": 2,
     "num_nextn_predict_layers": 1,
 }
+_NEMOTRON = (
+    _named("nemotron_h", "NemotronHForCausalLM")
+    | _SIZES
+    | {
+        "attention_bias": False,
+        "chunk_size": 8,
+        "conv_kernel": 4,
+        "eos_token_id": "</s>",
+        "expand": 2,
+        "head_dim": 32,
+        "layer_norm_epsilon": 1e-5,
+        "mamba_head_dim": 16,
+        "mamba_hidden_act": "silu",
+        "mamba_num_heads": 6,
+        "mamba_proj_bias": False,
+        "max_position_embeddings": 262144,
+        "mlp_bias": False,
+        "mlp_hidden_act": "relu2",
+        "n_groups": 2,
+        "num_hidden_layers": 4,
+        "sliding_window": None,
+        "ssm_state_size": 16,
+        "tie_word_embeddings": False,
+        "use_bias": False,
+        "use_conv_bias": True,
+    }
+)
 _SCORE_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 _TRAILING_DRAFT = ("model.layers.2.eh_proj.weight", "model.layers.2.enorm.weight")
 
@@ -643,6 +670,62 @@ PUBLISHED = {
         ["model.language_model.layers.0.mlp.shared_expert_gate.weight"],
         spare_rows=9,
         extra=_DRAFT,
+    ),
+    "NVIDIA-Nemotron-Nano-9B-v2": Published(
+        _NEMOTRON | {"hybrid_override_pattern": "M-*-"},
+        TEKKEN,
+        ["backbone.embeddings.weight", "backbone.layers.1.mixer.up_proj.weight", "lm_head.weight"],
+    ),
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Published(
+        _NEMOTRON
+        | {
+            "hybrid_override_pattern": "ME*E",
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 64,
+            "n_group": 1,
+            "n_routed_experts": 8,
+            "n_shared_experts": 1,
+            "norm_topk_prob": True,
+            "num_experts_per_tok": 6,
+            "routed_scaling_factor": 2.5,
+            "topk_group": 1,
+        },
+        TEKKEN,
+        [
+            "backbone.layers.1.mixer.experts.7.up_proj.weight",
+            "backbone.layers.1.mixer.gate.e_score_correction_bias",
+            "backbone.norm_f.weight",
+        ],
+    ),
+    "Muse-Glimmer-30B": Published(
+        _named("muse_glimmer", "MuseGlimmerForConditionalGeneration")
+        | {
+            "out_hidden_size": 64,
+            "projector_hidden_size": 16,
+            "text_config": _SIZES
+            | {
+                "bos_token_id": "<|begin_of_text|>",
+                "eos_token_id": "<|end_of_text|>",
+                "final_logit_softcapping": 20.0,
+                "head_dim": 32,
+                "layer_rope_theta": [500000.0, 500000.0, 500000.0, 0],
+                "layer_types": [LOCAL, LOCAL, LOCAL, GLOBAL],
+                "model_type": "muse_glimmer_text",
+                "num_hidden_layers": 4,
+                "output_multiplier": 0.19611613513818404,
+                "post_norm_eps": 1e-8,
+                "qk_scale_factor": 3.87,
+                "rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"},
+                "sliding_window": 8,
+                "tie_word_embeddings": False,
+            },
+            "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1},
+        },
+        LLAMA3,
+        [
+            "model.language_model.layers.0.self_attn.gate_proj.weight",
+            "model.vision_adapter.fc1.weight",
+        ],
     ),
     "gemma-2-27b-it": Published(
         _named("gemma2", "Gemma2ForCausalLM")

@@ -11,11 +11,22 @@ from tests.support.tokenizer import write_tiny_tokenizer
 def write_tiny_model(folder, model_type, *, dtype=torch.float32, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    whole = config
+    if model_type == "muse_glimmer_text":  # it has a head only beside a tower
+        tower = {"num_hidden_layers": 0, "hidden_size": 32, "num_attention_heads": 1}
+        sizes = {"out_hidden_size": 128, "projector_hidden_size": 32}
+        whole = transformers.MuseGlimmerConfig(text_config=config, vision_config=tower, **sizes)
+    model = _class_for(whole).from_config(whole, dtype=torch.float32)
     randomize(model)
     model.to(dtype).save_pretrained(folder)
     write_tiny_tokenizer(folder, config.vocab_size)
     return folder
+
+
+def _class_for(config):
+    if config.model_type == "muse_glimmer":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -29,7 +40,7 @@ def randomize(model):
 
 
 def reference_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = _class_for(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():

@@ -20,6 +20,8 @@ from q7x2.models.families.lfm2 import LFM2
 from q7x2.models.families.llama import LLAMA
 from q7x2.models.families.mistral3 import MISTRAL3
 from q7x2.models.families.modernbert import MODERN_BERT
+from q7x2.models.families.muse import MUSE_GLIMMER
+from q7x2.models.families.nemotron import NEMOTRON_H, NEMOTRON_H_MOE
 from q7x2.models.families.nomic import NOMIC_BERT
 from q7x2.models.families.phi import PHI3
 from q7x2.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
@@ -41,6 +43,8 @@ FAMILIES = (
     GRANITE,
     GRANITE_MOE,
     GRANITE_HYBRID,
+    NEMOTRON_H,
+    NEMOTRON_H_MOE,
     LFM2,
     QWEN2,
     QWEN3,
@@ -51,6 +55,7 @@ FAMILIES = (
     GEMMA2,
     GEMMA3,
     GEMMA4,
+    MUSE_GLIMMER,
     PHI3,
     GPT_OSS,
 )

@@ -5,22 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from q7x2.errors import UnsupportedError
-from q7x2.io.names import in_layer
 from q7x2.io.settings import Settings
 from q7x2.models.families import granite
-from q7x2.models.mapping import common, windows
+from q7x2.models.mapping import common, mamba2, windows
 from q7x2.models.mapping.common import layer_rule
 from q7x2.models.mapping.family import Config, Has
-from q7x2.models.mapping.transforms import DECAY_RATE, half
+from q7x2.models.mapping.transforms import half
 from q7x2.models.spec import LayerSpec, Mamba2, ModelSpec
 
 # These mark the models that llama.cpp cannot run.
 _EXPAND, _NO_ATTENTION, _NO_ROPE = "q7x2.ssm.expand", "q7x2.attention.absent", "q7x2.rope.absent"
 # The names in `layer_types`: those of the published checkpoints, and transformers' newer ones.
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")
-# How transformers writes "no limit" on time steps.
-_UNLIMITED = ([0, float("inf")], [0, {"__float__": "Infinity"}])
 
 _DEFAULTS = granite.MOE_DEFAULTS | {
     "shared_intermediate_size": 1024,
@@ -69,27 +65,18 @@ def _keys(config: Settings) -> dict[str, Any]:
 
 
 def _mamba_keys(config: Settings) -> dict[str, Any]:
-    if config.items("time_step_limit", _UNLIMITED[0]) not in _UNLIMITED:
-        raise UnsupportedError(f"{config.origin} has a time_step_limit, which q7x2 lacks.")
     expand = config.count("mamba_expand")
-    return {
-        "ssm.conv_kernel": config.count("mamba_d_conv"),
-        "ssm.state_size": config.count("mamba_d_state"),
-        "ssm.group_count": config.count("mamba_n_groups"),
-        "ssm.inner_size": expand * config.count("hidden_size"),
-        "ssm.time_step_rank": config.count("mamba_n_heads"),
+    sizes = ("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv")
+    return mamba2.keys(config, expand * config.count("hidden_size"), *map(config.count, sizes)) | {
         _EXPAND: None if expand == 2 else expand,
         _NO_ATTENTION: True if all(_is_mamba(config)) else None,
     }
 
 
 def _generated(config: Settings) -> dict[str, np.ndarray]:
-    """RoPE's tensors, and zeros if the convolutions have no bias, as llama.cpp always adds one."""
     tensors = common.generated(config) if _has_rope(config) else {}
-    if not config.flag("mamba_conv_bias", True):
-        for number in np.flatnonzero(_is_mamba(config)).tolist():
-            channels = _mamba(Settings(_mamba_keys(config), config.origin)).channels
-            tensors[in_layer(number, "ssm_conv1d.bias")] = np.broadcast_to(0.0, channels)
+    if any(_is_mamba(config)) and not config.flag("mamba_conv_bias", True):
+        tensors |= mamba2.zero_biases(config, _mamba_keys(config), _is_mamba(config))
     return tensors
 
 
@@ -97,22 +84,8 @@ def _promised(config: Settings) -> list[str]:
     return common.promised(config) + common.biases(config, "mamba_proj_bias", "ssm_in", "ssm_out")
 
 
-def _mamba(gguf: Settings) -> Mamba2:
-    heads, groups = gguf.count("ssm.time_step_rank"), gguf.count("ssm.group_count")
-    inner = gguf.count("ssm.inner_size")
-    if inner % heads or heads % groups:
-        raise gguf.error(f"divides a width of {inner} among {heads} Mamba heads in {groups} groups")
-    return Mamba2(
-        heads=heads,
-        head_dim=inner // heads,
-        state_size=gguf.count("ssm.state_size"),
-        groups=groups,
-        conv_kernel=gguf.count("ssm.conv_kernel"),
-    )
-
-
 def _layer(gguf: Settings, has: Has) -> LayerSpec:
-    return granite.layer(gguf, has, _mamba(gguf) if windows.is_recurrent(gguf) else None)
+    return granite.layer(gguf, has, mamba2.spec(gguf) if windows.is_recurrent(gguf) else None)
 
 
 def _spec(gguf: Settings, has: Has) -> ModelSpec:
@@ -164,16 +137,9 @@ GRANITE_HYBRID = replace(
         layer_rule("ffn_up.*", "shared_mlp.input_linear.*", rows=half(1, "dense")),
         layer_rule("ffn_down.*", "shared_mlp.output_linear.*"),
         *granite.GRANITE_MOE.rules,
-        layer_rule("ssm_in.*", "mamba.in_proj.*"),
-        layer_rule("ssm_conv1d.weight", "mamba.conv1d.weight", unit_axis=1),
-        layer_rule("ssm_conv1d.bias", "mamba.conv1d.bias"),
-        layer_rule("ssm_dt.bias", "mamba.dt_bias"),
-        layer_rule("ssm_a", "mamba.A_log", flat=True, values=DECAY_RATE),
-        layer_rule("ssm_d", "mamba.D", flat=True),
-        layer_rule("ssm_norm.weight", "mamba.norm.weight", flat=True),
-        layer_rule("ssm_out.*", "mamba.out_proj.*"),
+        *mamba2.rules("mamba"),
     ),
-    biases=(*granite.GRANITE.biases, "ssm_conv1d", "ssm_dt"),
+    biases=(*granite.GRANITE.biases, *mamba2.BIASES),
     spec=_spec,
     config=_config,
 )

@@ -1,5 +1,6 @@
 """One layer. `forward`, `step`, `run_layer` and calibration all run layers through this."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -42,21 +43,23 @@ def block(
         The new stream, the new entries for the cache, and the taps without the layer's prefix.
     """
     scope = Scope(stack, layer_index, positions.mask, spec.norm_eps, request, spec.norm == "layer")
+    post_norm = replace(scope, norm_eps=spec.post_norm_eps or spec.norm_eps).norm
 
     def residual(x: Array, branch: Array, branch_norm: str, stream_norm: str) -> Array:
-        branch = scope.norm(branch, branch_norm) if spec.post_norms else branch
+        branch = post_norm(branch, branch_norm) if spec.post_norms else branch
         x += spec.residual_scale * branch
         return scope.norm(x, stream_norm) if spec.norms_after else x
 
     mixer, rope = mixer_for(spec.mixer), spec.mixer.rope
     rotation = positions.rotations[rope] if rope else None
     inputs = MixerInputs(rotation, past, shared_kv, positions.group_ends)
-    normed = scope.norm(x, "attn_norm") if spec.mixer_norm and not spec.norms_after else x
+    normed = scope.norm(x, "attn_norm") if spec.norms_before_mixer else x
     mixed, entries = mixer.mix(scope, normed, inputs)
     if not after_mixer:  # otherwise nothing uses the mixer's result, and XLA drops it
         x = residual(x, mixed, "post_attention_norm", "attn_output_norm")
     x = scope.offer("mixer.residual", x)
-    x = residual(x, _feed_forward(spec, scope, x), "post_ffw_norm", "layer_output_norm")
+    if spec.has_feed_forward:
+        x = residual(x, _feed_forward(spec, scope, x), "post_ffw_norm", "layer_output_norm")
 
     if per_layer_input is not None:
         gate = jax.nn.gelu(scope.project(x, "inp_gate")[0])

@@ -19,6 +19,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu": jax.nn.gelu,
     "exact_gelu": partial(jax.nn.gelu, approximate=False),
     "quick_gelu": lambda x: x * jax.nn.sigmoid(_GELU_ALPHA * x),
+    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
 }
 
 
@@ -26,8 +27,7 @@ def dense(spec: Dense, scope: Scope, x: Array, suffix: str = "") -> Array:
     """`[B, T, width]` to the same shape. `suffix` ends the names of a shared expert's tensors."""
     names = ("ffn_gate", "ffn_up") if spec.gated and not spec.fused else ("ffn_up",)
     parts = scope.project(x, *(name + suffix for name in names))
-    hidden = _gated(spec.activation, parts) if spec.gated else ACTIVATIONS[spec.activation](*parts)
-    return scope.project(hidden, f"ffn_down{suffix}")[0]
+    return scope.project(_hidden(spec, parts), f"ffn_down{suffix}")[0]
 
 
 def routed(spec: Routed, scope: Scope, x: Array, router_input: Array) -> Array:
@@ -36,11 +36,14 @@ def routed(spec: Routed, scope: Scope, x: Array, router_input: Array) -> Array:
     chosen, weights = _route(spec, scope, scores)
     chosen, weights = scope.offer("experts.chosen", chosen), scope.offer("experts.weights", weights)
 
+    (tokens,) = scope.project(x, "ffn_latent_down") if spec.latent_width else (x,)
     if EXPERTS_SUM in scope.stack.arrays:
-        scope.offer("experts.tokens", x)
+        scope.offer("experts.tokens", tokens)
         result = scope.array(EXPERTS_SUM)
     else:
-        result = _experts_sum(spec, scope, x, chosen, weights)
+        result = _experts_sum(spec, scope, tokens, chosen, weights)
+    if spec.latent_width:
+        (result,) = scope.project(result.astype(x.dtype), "ffn_latent_up", dtype=jnp.float32)
 
     if spec.shared is not None:
         shared = dense(spec.shared, scope, x, "_shexp").astype(jnp.float32)
@@ -53,10 +56,8 @@ def routed(spec: Routed, scope: Scope, x: Array, router_input: Array) -> Array:
 
 
 def _experts_sum(spec: Routed, scope: Scope, x: Array, chosen: Array, weights: Array) -> Array:
-    names = ("ffn_gate_up_exps",) if spec.fused else ("ffn_gate_exps", "ffn_up_exps")
-    halves = scope.project_experts(x[:, :, None], chosen, spec.experts, *names)
-    hidden = _gated(spec.activation, halves)
-    (outputs,) = scope.project_experts(hidden, chosen, spec.experts, "ffn_down_exps")
+    parts = scope.project_experts(x[:, :, None], chosen, spec.experts, *spec.input_projections)
+    (outputs,) = scope.project_experts(_hidden(spec, parts), chosen, spec.experts, "ffn_down_exps")
     terms = (
         outputs[:, :, i].astype(jnp.float32) * weights[..., i, None] for i in range(spec.chosen)
     )
@@ -91,10 +92,12 @@ def _within_best_groups(spec: Routed, affinity: Array) -> Array:
     return jnp.where(is_chosen[..., None], by_group, -jnp.inf).reshape(affinity.shape)
 
 
-def _gated(activation: Activation, halves: list[Array]) -> Array:
-    """Combine the gate and up projections, given as two arrays or as one that holds both."""
-    gate, up = halves if len(halves) == 2 else jnp.split(halves[0], 2, axis=-1)
-    if activation == "clamped_silu":
+def _hidden(spec: Dense | Routed, parts: list[Array]) -> Array:
+    """The hidden layer, from the up projection and any gate: two arrays, or one that holds both."""
+    if not spec.gated:
+        return ACTIVATIONS[spec.activation](*parts)
+    gate, up = parts if len(parts) == 2 else jnp.split(parts[0], 2, axis=-1)
+    if spec.activation == "clamped_silu":
         gate, up = jnp.minimum(gate, _CLAMP), jnp.clip(up, -_CLAMP, _CLAMP)
         return ACTIVATIONS["quick_gelu"](gate) * (up + 1)
-    return ACTIVATIONS[activation](gate) * up
+    return ACTIVATIONS[spec.activation](gate) * up

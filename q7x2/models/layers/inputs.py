@@ -102,6 +102,8 @@ def embed(
         rows = scope.offer("token_embd.output", jnp.where(mask[..., None], embeddings, 0))
     if spec.encoder is not None:
         rows = _encoder_input(spec.encoder, scope, rows, types)
+    if spec.embedding_norm:
+        rows = scope.norm(rows, None)
     x = (rows * spec.embedding_scale).astype(dtype)
     if not spec.side_width:
         return x, None, scope.taps

@@ -5,7 +5,7 @@ headers are read, except to see whether a head that is said to be tied is a copy
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,7 +18,7 @@ from q7x2.errors import Notes, SourceError
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container, StoredTensor
 from q7x2.io.gguf.rebalanced import mark_of
-from q7x2.io.names import DENSE, layer_of
+from q7x2.io.names import DENSE, EMBEDDING, layer_of
 from q7x2.io.settings import Settings
 from q7x2.io.sources import PEFT_WEIGHTS, check_is_model
 from q7x2.io.spellings import Standard, standardized
@@ -28,7 +28,7 @@ from q7x2.models.families import family_of_config, family_of_gguf
 from q7x2.models.mapping import drafts, pooling
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Family, Has, Rule, Spec
-from q7x2.models.mapping.translation import Translator
+from q7x2.models.mapping.translation import Translator, candidates
 from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.tensor_spec import TensorSpec
 
@@ -38,7 +38,7 @@ _TABLES = re.compile(r".*\brotary_emb\..*|.*\bembeddings\.(position|token_type)_
 _CACHE_SCALES = re.compile(r".*\.self_attn\.(\w+\.)?(q|k|v|kv)_(scale|zero_point)")
 _ADAPTER_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\b|\.lora_magnitude_vector")
 _FAULTS_SHOWN = 3
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_HEAD = "lm_head.weight"
 _VALUES_AT_A_TIME = 1 << 20
 
 # Safetensors stores a tied matrix once, and some tools keep the head's name for it.
@@ -219,8 +219,10 @@ def _bind_folder(container: Container, source: Standard, pooled_as: Path | None)
     if not family.is_encoder:
         metadata |= pooling.decoder_keys(config, gguf)
     metadata |= (pooling_keys := pooling.keys(pooled_as or container.folder, gguf))
-    is_tied = _is_tied(config, source.tensors, container, needs_head=not pooling_keys)
-    head = source.tensors.get(_HEAD) or source.tensors.get(_EMBEDDING)
+    _, table = next(candidates(family.rules, EMBEDDING))
+    embedding, head = source.tensors.get(table), source.tensors.get(_HEAD)
+    is_tied = _is_tied(config, embedding, head, container, needs_head=not pooling_keys)
+    head = head or embedding
     pooled, last_rules = pooling.tensors(pooled_as or container.folder, gguf, source.tensors, head)
     rules = (*family.rules, *EXPERT_STACKS, *last_rules, *([_HEAD_AS_EMBEDDING] if is_tied else []))
     translator = Translator(rules, source.tensors | pooled, family.generated(config))
@@ -256,14 +258,18 @@ def _outermost_part(name: str) -> str:
 
 
 def _is_tied(
-    config: Settings, tensors: Mapping[str, Tensor], container: Container, *, needs_head: bool
+    config: Settings,
+    embedding: Tensor | None,
+    head: Tensor | None,
+    container: Container,
+    *,
+    needs_head: bool,
 ) -> bool:
     """As in transformers, a stored head is used unless it equals the embedding.
 
     config.json is not enough to tell: merging a fine-tune that trained its head leaves it saying
     tied. An embedder needs no head. Saved without one, it counts as tied, as in llama.cpp.
     """
-    embedding, head = tensors.get(_EMBEDDING), tensors.get(_HEAD)
     if head is None and not needs_head:
         return True
     if not config.flag("tie_word_embeddings", head is None):

@@ -84,7 +84,8 @@ def _lost(
     yield from _differences(asdict(spec), asdict(again), "model")
     generated = family.generated(settings)
     for name in divisors.keys() | generated.keys():
-        if not np.allclose(generated.get(name, 1), divisors.get(name, 1), rtol=1e-5):
+        stored = tensors[name].floats() if name in tensors else 1
+        if not np.allclose(generated.get(name, 1), stored, rtol=1e-5):
             yield name
 
 
@@ -113,14 +114,16 @@ class _Piece(NamedTuple):
 
 
 def restored(
-    family: Family, spec: ModelSpec, tensors: Mapping[str, Tensor]
+    config: dict[str, Any], spec: ModelSpec, tensors: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Hugging Face's tensors by name, in float32 and read on demand.
 
-    RoPE's tables are left out, since config.json implies them.
+    Those that `config` implies, such as RoPE's tables, are left out.
     """
+    family, settings = family_of_config(config, "config.json")
     tensor_specs, rules = expected_tensors(spec), family.rules
-    remaining = {name: tensor for name, tensor in tensors.items() if not name.startswith("rope_")}
+    implied = {*family.generated(settings), *(name for name in tensors if name.startswith("rope_"))}
+    remaining = {name: tensor for name, tensor in tensors.items() if name not in implied}
     # Some GGUF tensors have no rule: multiply scales into their weights, and split fused experts.
     for name in [name for name in remaining if not any(candidates(rules, name))]:
         weight = name.removesuffix("scale") + "weight"

@@ -5,6 +5,7 @@ from q7x2.models.mixers.attention import AttentionMixer, LatentAttentionMixer
 from q7x2.models.mixers.base import Mixer
 from q7x2.models.mixers.delta_rule import DeltaRuleMixer
 from q7x2.models.mixers.mamba2 import Mamba2Mixer
+from q7x2.models.mixers.none import ZeroMixer
 from q7x2.models.mixers.recurrent import ShortConvolutionMixer
 from q7x2.models.spec import (
     Attention,
@@ -12,6 +13,7 @@ from q7x2.models.spec import (
     LatentAttention,
     Mamba2,
     MixerSpec,
+    NoMixer,
     ShortConvolution,
 )
 
@@ -20,6 +22,7 @@ MIXERS: dict[type, type[Mixer]] = {
     DeltaRule: DeltaRuleMixer,
     LatentAttention: LatentAttentionMixer,
     Mamba2: Mamba2Mixer,
+    NoMixer: ZeroMixer,
     ShortConvolution: ShortConvolutionMixer,
 }
 

@@ -48,7 +48,8 @@ class AttentionMixer(Mixer):
                 return heads
             return rotate(heads, spec.rope, inputs.rotation)
 
-        q, *rest = scope.project(x, *spec._input_projections())
+        projected = scope.project(x, *spec._input_projections())
+        q, *rest = projected[spec.separate_gate :]
         if spec.fused:
             ends = [spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim]
             q, *rest = jnp.split(q, ends, axis=-1)
@@ -66,6 +67,8 @@ class AttentionMixer(Mixer):
         mixed = self._attended(scope, q, new, inputs)
         if spec.gated:
             mixed *= jax.nn.sigmoid(gate)
+        if spec.separate_gate:
+            mixed *= jax.nn.sigmoid(projected[0]).reshape(mixed.shape)
         (output,) = scope.project(mixed.reshape(*x.shape[:2], -1), "attn_output")
         return output, new if inputs.shared_kv is None else {}
 

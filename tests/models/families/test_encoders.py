@@ -79,11 +79,14 @@ def test_states_match_transformers(name, folder_of, tmp_path):
     [
         *((name, {}) for name in CASES),
         ("modernbert", {"hidden_activation": "silu", "global_attn_every_n_layers": 2}),
+        ("gemma3_text", {"query_pre_attn_scalar": 12, "sliding_window": 15}),
     ],
 )
 def test_llama_cpp_runs_our_file(name, changes, tmp_path):
     folder = write_encoder(tmp_path / "folder", name, **CASES[name] | changes)
-    with open_in_llama_cpp(converted(folder, tmp_path), 160, embedding=True, pooling_type=0) as peer:
+    with open_in_llama_cpp(
+        converted(folder, tmp_path), 160, embedding=True, pooling_type=0
+    ) as peer:
         for text, expected in zip(TEXTS, reference_states(folder, TEXTS), strict=True):
             assert relative_error(np.float32(peer.embed(text)), expected) < 1e-2
 
@@ -95,6 +98,16 @@ def test_a_gguf_becomes_the_folder_that_it_came_from(name, folder_of, tmp_path):
     assert ours.keys() == theirs.keys()
     found, expected = (reference_states(each, TEXTS)[0] for each in (tmp_path / "back", folder))
     assert relative_error(found, expected) < 1e-4
+
+
+def test_a_dump_holds_one_pass(folder_of, tmp_path):
+    model, tokenizer = opened(folder := folder_of("nomic_bert"))
+    ids = tokenizer.encode(QUERY)
+    (path,) = q7x2.dump(model, ids, tmp_path / "a", taps="blk.1.output", quiet=True)
+    (expected,) = reference_states(folder, [QUERY])
+    assert relative_error(np.fromfile(path, np.float32), expected.ravel()) < 1e-4
+    with pytest.raises(q7x2.ArgumentError, match="no cache"):
+        q7x2.dump(model, ids, tmp_path / "b", steps=1)
 
 
 @pytest.mark.parametrize("mode", slow_but_for([], ["cls", "mean"]))

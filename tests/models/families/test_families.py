@@ -34,6 +34,7 @@ from tests.support.tiny import reference_logits
 TOKENS = random_tokens(1, 84)  # longer than a window, and than a chunk of a recurrent mixer
 PREFILL = 70
 every_case = pytest.mark.parametrize("name", CASES)
+CONVERTIBLE = [name for name in CASES if name != "muse_glimmer"]  # it is newer than the converter
 forward, step = jax.jit(q7x2.forward), jax.jit(q7x2.step)
 
 # The converter starts slowly, so one process serves all. It knows real tokenizers only, and
@@ -76,23 +77,29 @@ def reference_files(folder_of, tmp_path_factory):
     if (program := shutil.which("convert_hf_to_gguf.py")) is None:
         pytest.skip("convert_hf_to_gguf.py is not on the PATH")
     root = tmp_path_factory.mktemp("reference")
-    folders = {name: folder_of(name) for name in CASES}
+    folders = {name: folder_of(name) for name in CONVERTIBLE}
     for name in ("gemma4", "gemma4_moe"):  # it takes these only beside a vision tower
         folders[name] = rewritten(folders[name], root / name, _multimodal_gemma4, nested)
     # It finds Phi-3's factors under `rope_scaling` only.
     folders["phi3"] = rewritten(folders["phi3"], root / "phi3", in_older_spelling)
-    for name in ("granite4", "granite4_dense"):  # it knows only the published names of layers
+    for name in ("granite4", "granite4_dense", "nemotron_moe"):  # it needs layers' published names
         folders[name] = rewritten(folders[name], root / name, in_older_spelling)
+    folders["nemotron"] = rewritten(folders["nemotron"], root / "nemotron", _dense_nemotron)
     folders["lfm2"] = rewritten(folders["lfm2"], root / "lfm2", _with_block_ff_dim)
-    jobs = json.dumps([(str(folders[name]), f"{root / name}.gguf") for name in CASES])
+    jobs = json.dumps([(str(folders[name]), f"{root / name}.gguf") for name in folders])
     command = [sys.executable, "-c", CONVERT_ALL, program, jobs]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    return {name: root / f"{name}.gguf" for name in CASES}
+    return {name: root / f"{name}.gguf" for name in folders}
 
 
 def _with_block_ff_dim(config):
     return config | {"block_ff_dim": config["intermediate_size"]}
+
+
+def _dense_nemotron(config):
+    del config["num_experts_per_tok"]  # by which it knows a model with experts
+    return in_older_spelling(config)
 
 
 def _multimodal_gemma4(config):
@@ -141,7 +148,9 @@ def test_llama_cpp_runs_our_file_and_its_rebalanced_one(name, gguf_of, rebalance
         assert relative_error(found[:, :span], expected(name)[:, :span]) < 1e-2
 
 
-@pytest.mark.parametrize("name", slow_but_for(CASES.keys() - {"ministral3", "glm4_moe"}, CASES))
+@pytest.mark.parametrize(
+    "name", slow_but_for(CASES.keys() - {"ministral3", "glm4_moe"}, CONVERTIBLE)
+)
 def test_the_reference_converters_file_agrees(name, reference_files, folder_of, expected):
     with q7x2.open_checkpoint(reference_files[name]) as file:
         theirs = bind(file).tensors
@@ -266,6 +275,8 @@ def test_q7x2_reads_such_a_setting_back(name, changes, tmp_path):
         ("ministral3", {"sliding_window": WINDOW}, "sliding window"),
         ("gemma2", {"attn_logit_softcapping": None}, "soft cap"),
         ("gemma2", {"tie_word_embeddings": False}, "head of its own"),
+        ("muse_glimmer", {"post_norm_eps": 1e-5}, "post_norm_eps"),
+        ("nemotron_moe", {"hybrid_override_pattern": "M-*E"}, "dense feed-forwards beside"),
         ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank"),
     ],
@@ -326,6 +337,7 @@ def test_shared_keys_that_llama_cpp_would_misplace_run_but_do_not_convert(tmp_pa
     [
         ("gemma3", {"num_hidden_layers": 4, "sliding_window_pattern": 2}),
         ("qwen35", {"layer_types": [GLOBAL, LINEAR]}),
+        ("muse_glimmer", {"num_hidden_layers": 6}),
         ("gemma4_moe", {"final_logit_softcapping": None}),
         ("gemma4", {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": 0}),
     ],

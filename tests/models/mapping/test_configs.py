@@ -292,6 +292,7 @@ def test_a_misshapen_or_unexpected_tensor_is_named(tensor, stored_as, message, f
         ("qwen3_moe", {"mlp_only_layers": [0]}, q7x2.UnsupportedError, "mlp_only_layers"),
         ("qwen35", {"linear_value_head_dim": 8}, q7x2.UnsupportedError, "different widths"),
         ("qwen35", {"layer_types": [LOCAL, GLOBAL]}, q7x2.UnsupportedError, LOCAL),
+        ("nemotron", {"mlp_hidden_act": "silu"}, q7x2.UnsupportedError, "mlp_hidden_act"),
         ("gemma4", {"use_bidirectional_attention": "all"}, q7x2.UnsupportedError, "encoder"),
         ("gemma3", {"num_hidden_layers": 10**9}, q7x2.SourceError, "1 to 4096"),
         ("gemma3", {"layer_types": [LOCAL]}, q7x2.SourceError, "no entry for layer 1"),
