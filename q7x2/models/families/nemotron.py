@@ -17,6 +17,7 @@ from q7x2.models.families import deepseek
 from q7x2.models.mapping import common, mamba2, windows
 from q7x2.models.mapping.common import layer_rule
 from q7x2.models.mapping.family import Config, Family, Has, Key, Rule
+from q7x2.models.mapping.transforms import paired_keys, paired_queries
 from q7x2.models.spec import Attention, Dense, LayerSpec, Mamba2, ModelSpec, NoMixer, Routed
 
 # A layer's letter in `hybrid_override_pattern`, by its names in `layers_block_type`.
@@ -224,7 +225,10 @@ NEMOTRON_H = Family(
         Rule("output_norm.*", "model.norm_f.*"),
         Rule("output.*", "lm_head.*"),
         layer_rule("attn_norm.*", "norm.*"),
-        *(layer_rule(f"attn_{part}.*", f"mixer.{part}_proj.*") for part in "qkv"),
+        # llama.cpp's converter orders these rows for RoPE, which changes nothing without it.
+        layer_rule("attn_q.*", "mixer.q_proj.*", rows=paired_queries),
+        layer_rule("attn_k.*", "mixer.k_proj.*", rows=paired_keys),
+        layer_rule("attn_v.*", "mixer.v_proj.*"),
         layer_rule("attn_output.*", "mixer.o_proj.*"),
         *mamba2.rules("mixer"),
         *_feed_forward_rules("mixer"),

@@ -48,6 +48,7 @@ RULES = (
     Rule("cls.output.*", "classifier.*"),
 )
 NORMS = ("token_embd_norm", "attn_output_norm", "layer_output_norm")
+_HEAD = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
 # `output` is the end of `cls.output`.
 BIASES = (*common.ATTENTION, *common.FEED_FORWARD, *NORMS, "attn_qkv", "cls", "output")
 
@@ -80,7 +81,7 @@ def derived_keys(config: Settings, **required: Any) -> dict[str, Any]:
 def promised(config: Settings, *projections: str) -> list[str]:
     """The biases of the norms and of `projections`, any token types, and a reranker's head."""
     biases = [f"*{name}.bias" for name in (*NORMS, *projections)]
-    head = ["cls*.weight", "cls*.bias"] if is_sequence_classifier(config) else []
+    head = list(_HEAD) if is_sequence_classifier(config) else []
     types = ["token_types.weight"] if config.count("type_vocab_size", least=0) else []
     return biases + types + head
 
