@@ -8,7 +8,8 @@ from q7x2.io.known_keys import MODEL_CONFIG
 from q7x2.io.settings import Settings
 from q7x2.models.families.bert import BERT
 from q7x2.models.families.deepseek import DEEPSEEK2
-from q7x2.models.families.gemma3 import GEMMA3
+from q7x2.models.families.gemma2 import GEMMA2
+from q7x2.models.families.gemma3 import GEMMA3, GEMMA_EMBEDDING
 from q7x2.models.families.gemma4 import GEMMA4
 from q7x2.models.families.glm import GLM4_MOE
 from q7x2.models.families.gpt_oss import GPT_OSS
@@ -18,21 +19,32 @@ from q7x2.models.families.gte import GTE
 from q7x2.models.families.lfm2 import LFM2
 from q7x2.models.families.llama import LLAMA
 from q7x2.models.families.mistral3 import MISTRAL3
+from q7x2.models.families.modernbert import MODERN_BERT
+from q7x2.models.families.muse import MUSE_GLIMMER
+from q7x2.models.families.nemotron import NEMOTRON_H, NEMOTRON_H_MOE
+from q7x2.models.families.nomic import NOMIC_BERT
 from q7x2.models.families.phi import PHI3
 from q7x2.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from q7x2.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
+from q7x2.models.families.smollm3 import SMOLLM3
 from q7x2.models.mapping.family import Family
 
 FAMILIES = (
     BERT,
     GTE,
+    MODERN_BERT,
+    NOMIC_BERT,
+    GEMMA_EMBEDDING,
     LLAMA,
+    SMOLLM3,
     MISTRAL3,
     DEEPSEEK2,
     GLM4_MOE,
     GRANITE,
     GRANITE_MOE,
     GRANITE_HYBRID,
+    NEMOTRON_H,
+    NEMOTRON_H_MOE,
     LFM2,
     QWEN2,
     QWEN3,
@@ -40,11 +52,14 @@ FAMILIES = (
     QWEN3_NEXT,
     QWEN35,
     QWEN35_MOE,
+    GEMMA2,
     GEMMA3,
     GEMMA4,
+    MUSE_GLIMMER,
     PHI3,
     GPT_OSS,
 )
+_VARIANTS = {family.architecture: family for family in FAMILIES if not family.model_types}
 _TIED = "tie_word_embeddings"
 
 
@@ -75,7 +90,8 @@ def family_of_config(values: Mapping[str, Any], origin: str) -> tuple[Family, Se
                 config = config.over({"num_local_experts": config.count("num_experts")})
             MODEL_CONFIG.check(config)
             _check_runnable(config, family)
-            return family.fitted(config.over(defaults))
+            fitted, config = family.fitted(config.over(defaults))
+            return _VARIANTS.get(fitted.architecture, fitted), config
     raise _unsupported(origin, model_type, [name for f in FAMILIES for name in f.model_types])
 
 

@@ -1,6 +1,7 @@
 """From GGUF back to Hugging Face: a config.json from the spec, and tensors by undoing the rules."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
@@ -48,14 +49,14 @@ def config_of(
     for flag, bias in _BIAS_FLAGS.items():
         if any(name.endswith(bias) for name in tensors):
             config[flag] = True
-    # Where layers differ, config.json's top-level keys describe one that has no sliding window.
+    # Where layers differ, config.json's top-level keys describe one that has RoPE and no window.
     if mixers := spec.attentions:
-        mixer = next((each for each in reversed(mixers) if each.window is None), mixers[-1])
+        mixer = max(reversed(mixers), key=lambda each: (each.rope is not None, not each.window))
         config |= {"num_key_value_heads": mixer.kv_heads, "head_dim": mixer.head_dim}
         config |= {} if mixer.causal or family.is_encoder else {"is_causal": False}
         if mixer.rope is not None:
             config |= rope.config(mixer.rope, mixer.head_dim, divisors)
-    config = family.config(spec, config)
+    config = family.config(spec, config | family.implied(tensors))
 
     if lost := next(_lost(config, gguf.origin, spec, tensors, divisors), None):
         raise UnsupportedError(
@@ -83,7 +84,8 @@ def _lost(
     yield from _differences(asdict(spec), asdict(again), "model")
     generated = family.generated(settings)
     for name in divisors.keys() | generated.keys():
-        if not np.allclose(generated.get(name, 1), divisors.get(name, 1), rtol=1e-5):
+        stored = tensors[name].floats() if name in tensors else 1
+        if not np.allclose(generated.get(name, 1), stored, rtol=1e-5):
             yield name
 
 
@@ -112,14 +114,16 @@ class _Piece(NamedTuple):
 
 
 def restored(
-    rules: tuple[Rule, ...], spec: ModelSpec, tensors: Mapping[str, Tensor]
+    config: dict[str, Any], spec: ModelSpec, tensors: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Hugging Face's tensors by name, in float32 and read on demand.
 
-    RoPE's tables are left out, since config.json implies them.
+    Those that `config` implies, such as RoPE's tables, are left out.
     """
-    tensor_specs = expected_tensors(spec)
-    remaining = {name: tensor for name, tensor in tensors.items() if not name.startswith("rope_")}
+    family, settings = family_of_config(config, "config.json")
+    tensor_specs, rules = expected_tensors(spec), family.rules
+    implied = {*family.generated(settings), *(name for name in tensors if name.startswith("rope_"))}
+    remaining = {name: tensor for name, tensor in tensors.items() if name not in implied}
     # Some GGUF tensors have no rule: multiply scales into their weights, and split fused experts.
     for name in [name for name in remaining if not any(candidates(rules, name))]:
         weight = name.removesuffix("scale") + "weight"
@@ -135,6 +139,7 @@ def restored(
     pieces: dict[str, list[_Piece]] = {}
     for name, tensor in remaining.items():
         rule, source = next(candidates(rules, name))
+        source = re.sub(r"^model\.", family.prefix, source)
         is_split = "{e}" in source
         is_matrix = name not in tensor_specs or tensor_specs[name].is_matrix
         expected = TensorSpec(tensor.shape[1:] if is_split else tensor.shape, is_matrix)
