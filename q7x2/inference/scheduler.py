@@ -5,7 +5,7 @@ The scheduler is the one generation loop. It runs on the host, and an `Engine` r
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Policy(NamedTuple):
     slots: int  # sequences that may run at once
     rows: Sequence[int]  # of the batches that take one token of each sequence
     chunks: Sequence[tuple[int, int]] = ()  # rows and tokens of prefill steps, if it has any
-    overhead: float = 0  # the cost of an empty step, in tokens
+    cost: Callable[[int], float] = float  # the time of a step with so many tokens, padding included
     burst: int = 0  # decode steps that it can run without the host
     works_ahead: bool = False  # a step is queued before the last one's tokens are awaited
     prefixes: int = 0  # further slots, which hold what prompts share
@@ -198,9 +198,7 @@ class Scheduler:
 
         def rate(shape: tuple[int, int]) -> float:
             rows, size = shape
-            return sum(min(count, size) for count in pending[:rows]) / (
-                rows * size + policy.overhead
-            )
+            return sum(min(count, size) for count in pending[:rows]) / policy.cost(rows * size)
 
         return max(shapes, key=rate)
 

@@ -7,26 +7,31 @@ from typing import NamedTuple
 import jax
 import psutil
 
+from q7x2 import xla
 from q7x2.errors import ArgumentError
 from q7x2.inference.completion import Completion, Settings
 from q7x2.inference.decode_loop import BURST
 from q7x2.inference.scheduler import Policy
 from q7x2.models.model import Model, is_on_cpu, mesh_of
 from q7x2.models.slots import Room, cache_bytes, pages_for, power_of_two
+from q7x2.quants.products.dense import FUSED_ROWS, INTEGER_ROWS
 
 
 class Platform(NamedTuple):
     most_slots: int  # more would gain little
+    share: float  # of the memory that the weights leave, for the cache; its old pool needs some too
     rows: tuple[int, ...]  # of decode steps
     chunks: tuple[tuple[int, int], ...]  # the rows and tokens of prefill steps
-    overhead: int  # a step costs about as much as this many more tokens would
-    share: float  # of the memory that the weights leave, for the cache
+    overhead: int  # decoding the weights once costs about as much as this many more tokens would
+    fused_rows: int = 0  # up to here, products have no such overhead, but take twice as long a row
+
+    def cost(self, tokens: int) -> float:
+        return 2 * tokens + 3 if tokens <= self.fused_rows else tokens + self.overhead
 
 
-# While the pool doubles, the old one is in memory too.
-CPU = Platform(40, (1, 4, 16, 32), ((1, 64), (1, 512), (8, 32)), 24, 0.3)
+CPU = Platform(64, 0.3, (1, 4), ((1, 64), (1, 512), (8, 32), (16, 32), (16, 8)), 46)
 ACCELERATOR = Platform(
-    256, (1, 8, 32, 128), ((1, 64), (1, 512), (8, 32), (32, 32), (4, 512)), 256, 0.55
+    256, 0.55, (1, 8, 32, 128), ((1, 64), (1, 512), (8, 32), (32, 32), (4, 512)), 256
 )
 PREFIX_SLOTS = 3
 MOST_CHUNK_TOKENS = 2048  # in all rows, which bounds scratch memory
@@ -64,7 +69,7 @@ def sizes_for(
         pages = power_of_two(sum(pages_for(each.span) for each in first))
         return Sizes(_ordered(model, len(first)), Room(len(first), reach, row_pages, pages))
 
-    platform = CPU if is_on_cpu(model) else ACCELERATOR
+    platform, on_cpu = _platform(model), is_on_cpu(model)
     if settings.reads_tokens:  # the history is as wide as the block table, so it starts narrow
         row_pages = _rounded_pages(max(each.likely_span for each in first))
     mean_pages = sum(pages_for(each.likely_span) for each in first) / len(first)
@@ -74,8 +79,8 @@ def sizes_for(
 
     least, memory = size(2, 1), platform.share * _spare_bytes(model)
     slot_bytes, page_bytes = size(3, 1) - least, size(2, 2) - least
-    slots = settings.slots or int(memory / (slot_bytes + mean_pages * page_bytes))
-    slots = settings.slots or max(min(slots, platform.most_slots), 1)
+    fitting = int(memory / (slot_bytes + mean_pages * page_bytes))
+    slots = settings.slots or max(min(fitting, platform.most_slots), 1)
     slots = slots if has_more else min(slots, len(first))
     for_pages = memory - (slots + PREFIX_SLOTS) * slot_bytes
     most_pages = max(for_pages // page_bytes, LEAST_PAGES) if page_bytes else math.inf
@@ -84,19 +89,26 @@ def sizes_for(
         slots,
         [*(rows for rows in platform.rows if rows < slots), slots],
         [(rows, tokens) for rows, tokens in platform.chunks if rows < 2 * slots],
-        platform.overhead,
+        platform.cost,
         # A CPU pays for each row of each step, so it takes none for a sequence that may have ended.
-        burst=1 if platform is CPU else BURST,
-        works_ahead=platform is not CPU,
+        burst=1 if on_cpu else BURST,
+        works_ahead=not on_cpu,
         prefixes=PREFIX_SLOTS,
     )
     return Sizes(policy, Room(slots + PREFIX_SLOTS, reach, row_pages, pages), most_pages)
 
 
+def _platform(model: Model) -> Platform:
+    if not is_on_cpu(model):
+        return ACCELERATOR
+    fused_rows = INTEGER_ROWS if model.precision == "fast" and xla.CAN_STORE else FUSED_ROWS
+    return CPU._replace(rows=(*CPU.rows, fused_rows), fused_rows=fused_rows)
+
+
 def _ordered(model: Model, rows: int) -> Policy:
-    platform, most = CPU if is_on_cpu(model) else ACCELERATOR, max(MOST_CHUNK_TOKENS // rows, 1)
+    platform, most = _platform(model), max(MOST_CHUNK_TOKENS // rows, 1)
     chunks = [(rows, min(tokens, most)) for alone, tokens in platform.chunks if alone == 1]
-    return Policy(rows, [rows], chunks, platform.overhead, BURST, works_ahead=True, is_ordered=True)
+    return Policy(rows, [rows], chunks, platform.cost, BURST, works_ahead=True, is_ordered=True)
 
 
 def _rounded_pages(tokens: int) -> int:

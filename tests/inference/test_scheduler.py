@@ -169,7 +169,9 @@ def test_any_mix_of_prompts_gives_each_its_own_reply_in_few_shapes(seed):
     random = np.random.default_rng(seed)
     starts = [random.integers(30, size=size) for size in (0, 0, 20, 60, 60, 150)]
     slots, burst = int(random.integers(1, 20)), int(random.choice([1, 16]))
-    policy = Policy(slots, [1, slots], [(1, 64), (8, 32)], 24, burst, burst > 1, prefixes=3)
+    policy = Policy(
+        slots, [1, slots], [(1, 64), (8, 32)], sizing.CPU.cost, burst, burst > 1, prefixes=3
+    )
     engine, made = Hashing(policy, random.choice([100, 600, 10**6])), []
 
     def completions():
