@@ -21,7 +21,7 @@ from q7x2.lora.adapter import Adapter, check_adapter_mark, for_another_model, wi
 from q7x2.lora.files import open_adapter, read_adapter
 from q7x2.lora.peft import adapted_tower
 from q7x2.lora.peft_folder import read_peft
-from q7x2.models.mapping import pooling
+from q7x2.models.mapping import pooling_reader
 from q7x2.models.mapping.bindings import Bindings, bind
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import bind_tower
@@ -193,7 +193,7 @@ class Source:
     def adapters_pooling(self) -> Path | None:
         """The adapter's folder, if sentence-transformers saved it."""
         folder = self.adapters_folder
-        return folder if folder and pooling.has_files(folder) else None
+        return folder if folder and pooling_reader.has_files(folder) else None
 
     @cached_property
     def adapters_templates(self) -> dict[str, str]:

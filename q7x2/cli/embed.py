@@ -3,6 +3,7 @@
 import argparse
 import io
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from typing import BinaryIO
 
@@ -59,7 +60,7 @@ def _printed(options: argparse.Namespace) -> None:
 
 
 def _saved(options: argparse.Namespace) -> None:
-    from q7x2.inference.embed import BLOCK_TEXTS, embedded_blocks, vector_width
+    from q7x2.inference.embed import BLOCK_TEXTS, as_embedder, embedded_blocks, vector_width
     from q7x2.io.appending import checked_input
 
     read = [] if options.file is None else [checked_input(options.file)]
@@ -67,12 +68,15 @@ def _saved(options: argparse.Namespace) -> None:
         raise q7x2.ArgumentError(_NO_TEXT)
     source = common.open_model(options)
     shape = count, vector_width(source.spec)
+    loaded = cache(lambda: as_embedder(common.load_model(source, options)))
+    if options.overwrite:  # so that a wrong flag does not cost the old output
+        loaded()
     with common.appending_output(options, source, read, ".npy", {"-p": options.prompt}) as output:
         if (done := _rows_written(output, options.output, shape, BLOCK_TEXTS)) < count:
             if done:
                 common.note(f"Resuming after {counted(done, 'text')} of {count}.")
-            model, texts = common.load_model(source, options), islice(_texts(options), done, None)
-            for block in embedded_blocks(model, source.tokenizer, texts, range(done, count)):
+            texts = islice(_texts(options), done, None)
+            for block in embedded_blocks(loaded(), source.tokenizer, texts, range(done, count)):
                 output.write(block.astype("<f4").tobytes())
                 output.flush()
     verb = "has" if done < count else "already has"

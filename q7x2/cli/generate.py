@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import cache
 from typing import Any
 
 import q7x2
@@ -113,13 +114,20 @@ def _in_bulk(options: argparse.Namespace) -> int:
     facts = settings._asdict() | {"raw": framing.is_raw, "system": framing.system}
     facts = {name: value for name, value in facts.items() if name not in ("tokenizer", "slots")}
     read = [path, *filter(None, [options.schema])]
+
+    @cache
+    def loaded() -> "q7x2.Model":
+        settings.checked(model := common.load_model(source, options))
+        return model
+
+    if options.overwrite:  # so that a wrong flag does not cost the old output
+        loaded()
     with common.appending_output(options, source, read, ".jsonl", facts) as output:
         tally = skip_answered(lines, output, options.output)
         if left := total - tally.lines:
             if tally.lines:
                 common.note(f"Resuming after {counted(tally.lines, 'line')} of {total}.")
-            model = common.load_model(source, options)
-            for text in answers(model, settings, framing, lines, left, options.source):
+            for text in answers(loaded(), settings, framing, lines, left, options.source):
                 output.write(text)
                 output.flush()
                 tally.add(json.loads(text))

@@ -20,7 +20,7 @@ from q7x2.io.progress import progress_bar
 from q7x2.io.safetensors import write_safetensors
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.io.text import json_bytes, read_json
-from q7x2.models.mapping import pooling
+from q7x2.models.mapping import pooling_writer
 from q7x2.models.mapping.reverse import config_of, restored
 from q7x2.quants.array import PLAIN_FORMATS
 from q7x2.quants.formats.table import DTYPES, SCALED_FORMATS
@@ -134,13 +134,13 @@ def write_folder(
     config |= {"dtype": dtype, "torch_dtype": dtype}
     text_config = config.get("text_config", config)
     text_config |= _token_ids(opened.container)
-    body, weights = pooling.weight_files(spec.pooling, bindings.tensors)
+    body, weights = pooling_writer.weight_files(spec.pooling, bindings.tensors)
     weights["model.safetensors"] = restored(config, spec, body)
 
     with atomic_folder(path, overwrite=overwrite, inputs=opened.files) as folder:
         (folder / "config.json").write_bytes(json_bytes(config, sort_keys=True))
         _write_tokenizer(opened, folder, text_config)
-        for name, value in pooling.files(spec.pooling, spec.width, bindings.tensors).items():
+        for name, value in pooling_writer.files(spec.pooling, spec.width, bindings.tensors).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(json_bytes(value))
         for name, tensors in weights.items():

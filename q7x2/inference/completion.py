@@ -14,6 +14,7 @@ from q7x2.arguments import as_list, checked_count, checked_number
 from q7x2.errors import ArgumentError, Error
 from q7x2.inference.prompts import ImagePrompt
 from q7x2.inference.sampling import Sampler
+from q7x2.models.cache import checked_storage
 from q7x2.models.checks import check_decoder, checked_overrides, checked_prompt
 from q7x2.models.layers.inputs import Overrides
 from q7x2.models.model import Model
@@ -67,6 +68,8 @@ class Settings(NamedTuple):
         check_decoder(model)
         if self.max_new_tokens is not None:
             checked_count("max_new_tokens", self.max_new_tokens, 0)
+        if self.cache_dtype is not None:
+            checked_storage(self.cache_dtype)
         if self.slots is not None:
             checked_count("slots", self.slots)
         strings = [] if self.stop_strings is None else as_list(self.stop_strings)

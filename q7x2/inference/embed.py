@@ -54,14 +54,17 @@ def embed_texts(
         print(cat @ kitten)
         ```
     """
-    return _results(_as_embedder(model), tokenizer, _checked_texts("texts", texts), None, progress)
+    return _results(as_embedder(model), tokenizer, _checked_texts("texts", texts), None, progress)
 
 
 def embedded_blocks(
     model: Model, tokenizer: Tokenizer, texts: Iterator[str], rows: range
 ) -> Iterator[np.ndarray]:
-    """`embed_texts` with progress, a block at a time, for the texts that have these indices."""
-    model, cut, first_cut = _as_embedder(model), 0, None
+    """`embed_texts` with progress, a block at a time, for the texts that have these indices.
+
+    The model is from `as_embedder`.
+    """
+    cut, first_cut = 0, None
     with progress_bar("Encoding", len(rows), "texts", True) as bar:
         for start in rows[::BLOCK_TEXTS]:
             inputs = _encoded(tokenizer, model.spec, list(islice(texts, BLOCK_TEXTS)), None)
@@ -79,7 +82,8 @@ def vector_width(spec: ModelSpec) -> int:
     return min(width, pooling.dimensions or width)
 
 
-def _as_embedder(model: Model) -> Model:
+def as_embedder(model: Model) -> Model:
+    """The model with its pooling spelled out. Raises for a reranker."""
     check_model(model)
     pooling = model.spec.pooling or Pooling(mode="last")
     if pooling.labels:

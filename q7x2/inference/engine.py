@@ -193,7 +193,7 @@ def _overrides(model: Model, batch: Batch, tokens: np.ndarray, counts: np.ndarra
         return Overrides()
     starts, shifts = _column(batch, "cached"), _column(batch, "shift")
     positions = (starts + shifts)[:, None] + np.arange(tokens.shape[1], dtype=np.int32)
-    if (tokens == NO_TOKEN).any():  # a decode step, past every prompt
+    if all(starts[row] >= len(image) for row, image in images.items()):
         return Overrides(positions=positions)
     defaults: dict[str, Callable[[], np.ndarray]] = {
         "embeddings": lambda: np.array(embeddings_of(model, tokens), np.float32),

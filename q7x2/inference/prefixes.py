@@ -38,7 +38,7 @@ class Prefixes(list[Completion]):
         if best:
             self.remove(best)
             self.append(best)
-        while len(self._slots) > 1 or not best:
+        while True:
             length, users = self._most_useful(waiting, best.cached if best else 0)
             if not users or not (prefix := self._started(first, length, best)):
                 break

@@ -58,8 +58,8 @@ class Engine(ABC):
         """Choose the next token of the rows that `is_due` marks."""
 
     def burst(self, batch: Batch, steps: np.ndarray) -> Emitted:
-        """Take `steps` decode steps in each row."""
-        raise NotImplementedError("This engine's policy has no bursts.")
+        """Take `steps` decode steps in each row. It is called only if the policy has bursts."""
+        raise AssertionError(self.policy)
 
     def reserve(self, slot: int, tokens: int, is_alone: bool) -> bool:
         """Give a slot room for so many tokens in all, and say whether memory allowed it."""

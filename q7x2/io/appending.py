@@ -6,14 +6,22 @@ running the command again does nothing.
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from q7x2.errors import OutputError, SourceError
+from q7x2.errors import SourceError
 from q7x2.io.atomic import atomic_write, check_target, reported
 from q7x2.io.paths import StrPath, expand_home, reading
-from q7x2.io.resume import CannotResumeError, fingerprint, identify, locked, progress_folder, stamp
+from q7x2.io.resume import (
+    CannotResumeError,
+    Identity,
+    fingerprint,
+    identify,
+    locked,
+    progress_folder,
+    stamp,
+)
 from q7x2.io.text import json_bytes, optional_json
 
 _VERSION = 1
@@ -33,61 +41,84 @@ def checked_input(path: StrPath) -> Path:
 def check_output(path: StrPath, inputs: Sequence[Path], suffix: str, overwrite: bool) -> Path:
     """`check_target` for an output that an earlier run may have begun."""
     target = check_target(path, overwrite=True, inputs=inputs, suffix=suffix)
-    is_begun = (progress_folder(target) / "record.json").exists()
-    return check_target(path, overwrite=overwrite or is_begun)
+    return check_target(path, overwrite=overwrite or _record_of(target).exists())
 
 
 @contextmanager
 def appending(
-    output: Path, files: Mapping[str, Sequence[Path]], settings: Mapping[str, object], restart: bool
+    output: Path,
+    files: Mapping[str, Sequence[Path]],
+    settings: Mapping[str, object],
+    overwrite: bool,
 ) -> Iterator[BinaryIO]:
     """The output, open to read and write, with whatever an earlier run on the same inputs wrote.
 
     Args:
         files: The inputs that count by their content, by what to call them.
         settings: The others, by name.
-        restart: Begin with an empty output in any case.
+        overwrite: Begin with an empty output, unless this is a run that was stopped.
     """
-    folder = progress_folder(output)
-    with locked(folder / "lock", wait=False):
-        is_begun = not restart and output.exists()
-        record = optional_json(folder / "record.json") if is_begun else {}
-        known = {
-            path: identify(path, record.get("files", ())) for x in files.values() for path in x
-        }
+    with locked(progress_folder(output) / "lock", wait=False), reported(output):
+        is_begun = output.exists() and output.stat().st_size > 0
+        old = _read_record(output) if is_begun else {}
+        known = {path: identify(path, old.get("files", ())) for x in files.values() for path in x}
         inputs = {name: [known[path]["sha256"] for path in each] for name, each in files.items()}
         hashes = {name: fingerprint(value) for name, value in {**inputs, **settings}.items()}
-        if is_begun:
-            _check_same(output, record, hashes)
-        with reported(output):
-            if not is_begun:  # first, or a kill could leave old lines under the new record
-                output.unlink(missing_ok=True)
-                with atomic_write(folder / "record.json", overwrite=True) as stream:
-                    new = {"version": _VERSION, "inputs": hashes, "files": [*known.values()]}
-                    stream.write(json_bytes(new))
-            with output.open("r+b" if is_begun else "x+b") as stream:
+        record = {"version": _VERSION, "inputs": hashes, "files": [*known.values()]}
+        if is_begun and not overwrite:
+            _check_same(output, old, hashes)
+        elif not (old.get("is_running") and old.get("inputs") == hashes):
+            output.unlink(missing_ok=True)  # first, or a kill could leave it under the new record
+            output.touch()
+        _write_record(output, record | {"is_running": True})
+        try:
+            with output.open("r+b") as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-        for path, before in known.items():
-            is_touched = not stamp(path).items() <= before.items()
-            if is_touched and identify(path)["sha256"] != before["sha256"]:
-                raise SourceError(
-                    f"{path} changed during the run, so {output} may be wrong. Run it again with "
-                    "--overwrite."
-                )
+            _check_unchanged(output, known)
+        except CannotResumeError:
+            _write_record(output, record)
+            raise
+        _write_record(output, record)
 
 
-def foreign(output: StrPath, place: str) -> OutputError:
+def foreign(output: StrPath, place: str) -> CannotResumeError:
     """The error for an output that was changed since a run wrote it."""
-    return OutputError(f"{output} is not as this command left it: see {place}. {_REMEDY}")
+    return CannotResumeError(f"{output} is not as this command left it: see {place}. {_REMEDY}")
 
 
-def _check_same(output: Path, record: Mapping[str, object], hashes: Mapping[str, str]) -> None:
-    if record.get("version") != _VERSION or not isinstance(old := record.get("inputs"), dict):
+def _record_of(output: Path) -> Path:
+    return progress_folder(output) / "record.json"
+
+
+def _read_record(output: Path) -> dict[str, Any]:
+    """One that is damaged, or of another version, counts as none."""
+    with suppress(SourceError):
+        if (record := optional_json(_record_of(output))).get("version") == _VERSION:
+            return record
+    return {}
+
+
+def _write_record(output: Path, record: Mapping[str, object]) -> None:
+    with atomic_write(_record_of(output), overwrite=True) as stream:
+        stream.write(json_bytes(record))
+
+
+def _check_same(output: Path, record: Mapping[str, Any], hashes: Mapping[str, str]) -> None:
+    if not (old := record.get("inputs")):
         raise CannotResumeError(f"{output} exists, and no run of this command began it. {_REMEDY}")
     if changed := [name for name in {**hashes, **old} if hashes.get(name) != old.get(name)]:
         raise CannotResumeError(
             f"{output} cannot be continued, as this has changed since it was begun: "
             f"{', '.join(changed)}. {_REMEDY}"
         )
+
+
+def _check_unchanged(output: Path, known: Mapping[Path, Identity]) -> None:
+    for path, before in known.items():
+        is_touched = not stamp(path).items() <= before.items()
+        if is_touched and identify(path)["sha256"] != before["sha256"]:
+            raise CannotResumeError(
+                f"{path} changed during the run, so {output} may be wrong. {_REMEDY}"
+            )

@@ -291,7 +291,7 @@ def cache_layout(
     if isinstance(model, Model):
         max_tokens = min(max_tokens, model.spec.context_length)
         usual = "bfloat16" if (model.precision, usual) == ("fast", "float32") else usual
-    row_pages, storage = -(-max_tokens // page_size), _storage(dtype or usual)
+    row_pages, storage = -(-max_tokens // page_size), checked_storage(dtype or usual)
     is_contiguous = pages is None
     if pages is None:
         pages, table = batch * row_pages, np.arange(batch * row_pages).reshape(batch, row_pages)
@@ -371,7 +371,7 @@ def with_row_copied(cache: Cache, rows: Array, last_pages: Array) -> Cache:
 _copy_row = jax.jit(with_row_copied)
 
 
-def _storage(dtype: Any) -> str:
+def checked_storage(dtype: Any) -> str:
     """The usual spelling of a cache's dtype."""
     name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
     known = {each.lower(): each for each in (*FLOAT_STORAGE, *PACKED_STORAGE)}

@@ -95,9 +95,8 @@ class Slots:
         if (lacking := free_pages - self.cache.free_pages) > 0:
             if (needed := room.pages + lacking) > self._most_pages and not is_alone:
                 return False
-            room = room._replace(
-                pages=max(needed, int(min(power_of_two(needed), self._most_pages)))
-            )
+            doubled = int(min(power_of_two(needed), self._most_pages))
+            room = room._replace(pages=doubled if doubled >= needed else needed * 5 // 4)
         if room != self.room:
             self._grow(room)
         return True

@@ -184,23 +184,25 @@ def test_a_change_is_noticed_and_the_output_is_kept(run, tiny_llama, tmp_path, c
     shutil.rmtree(tmp_path / "out.jsonl.resume")
     assert run(LINES)[0] == 1
     assert "already exists" in capsys.readouterr().err
+    assert run(LINES, "--overwrite", "--top-p", 2) == (1, expected[::-1])
     assert run(LINES, "--overwrite") == (0, expected)
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_goes_on(run, tiny_llama, tmp_path):
+def test_a_run_that_is_killed_goes_on(run, tiny_llama, tmp_path, capsys):
     lines = [{"prompt": f"{n} foxes"} for n in range(600)]
     run(lines, "--temperature", 1)
     output = tmp_path / "killed.jsonl"
     command = [sys.executable, "-m", "q7x2", "generate", tiny_llama, "-o", output]
     command += ["--input", tmp_path / "in.jsonl", "-n", "6", "--precision", "exact"]
-    command += ["--slots", "4", "--temperature", "1"]
+    command += ["--slots", "4", "--temperature", "1", "--overwrite"]
     with subprocess.Popen(command) as process:
         while process.poll() is None and not (output.exists() and output.stat().st_size > 2000):
             time.sleep(0.002)
         process.kill()
     assert 0 < output.read_bytes().count(b"\n") < 600
     assert main(list(map(str, command[3:]))) == 0
+    assert "Resuming after" in capsys.readouterr().err
     assert output.read_bytes() == (tmp_path / "out.jsonl").read_bytes()
 
 

@@ -25,7 +25,7 @@ from q7x2.io.spellings import Standard, standardized
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config, family_of_gguf
-from q7x2.models.mapping import drafts, pooling
+from q7x2.models.mapping import drafts, pooling, pooling_reader
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Family, Has, Rule, Spec
 from q7x2.models.mapping.translation import Translator, candidates
@@ -178,7 +178,7 @@ def _bind_gguf(container: Container, source: Standard, pooled_as: Path | None) -
     family = family_of_gguf(metadata, origin)
     if pooled_as is not None:
         metadata = pooling.without_keys(family.settings(metadata, origin))
-        metadata |= pooling.keys(pooled_as, family.settings(metadata, origin))
+        metadata |= pooling_reader.keys(pooled_as, family.settings(metadata, origin))
     gguf = family.settings(metadata, origin)
     tokens, embedding = metadata.get("tokenizer.ggml.tokens"), stored.get("token_embd.weight")
     rows = embedding.shape[0] if embedding and embedding.shape else 1
@@ -218,12 +218,14 @@ def _bind_folder(container: Container, source: Standard, pooled_as: Path | None)
     gguf = family.settings(metadata, config.origin)  # it sees the keys that are added below
     if not family.is_encoder:
         metadata |= pooling.decoder_keys(config, gguf)
-    metadata |= (pooling_keys := pooling.keys(pooled_as or container.folder, gguf))
+    metadata |= (pooling_keys := pooling_reader.keys(pooled_as or container.folder, gguf))
     _, table = next(candidates(family.rules, EMBEDDING))
     embedding, head = source.tensors.get(table), source.tensors.get(_HEAD)
     is_tied = _is_tied(config, embedding, head, container, needs_head=not pooling_keys)
     head = head or embedding
-    pooled, last_rules = pooling.tensors(pooled_as or container.folder, gguf, source.tensors, head)
+    pooled, last_rules = pooling_reader.tensors(
+        pooled_as or container.folder, gguf, source.tensors, head
+    )
     rules = (*family.rules, *EXPERT_STACKS, *last_rules, *([_HEAD_AS_EMBEDDING] if is_tied else []))
     translator = Translator(rules, source.tensors | pooled, family.generated(config))
     promises = family.promised(config)

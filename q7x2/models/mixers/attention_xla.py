@@ -96,7 +96,10 @@ def tiled_attention(spec: Attention, q: Array, context: Context, on_cpu: bool) -
                 return lax.cond(at >= 0, add, lambda state, _: state, state, at), None
             return add(state, at), None
 
-        if (not spec.causal or group_ends is not None) and count > 1:
+        if not spec.causal and 2 * reach - 1 < count:  # a window to both sides
+            first = jnp.clip(index + 1 - reach, 0, count + 1 - 2 * reach)
+            state = lax.fori_loop(0, 2 * reach - 1, lambda at, state: add(state, first + at), state)
+        elif (not spec.causal or group_ends is not None) and count > 1:
             state = lax.fori_loop(0, count, lambda at, state: add(state, at), state)
         elif reach == 1:
             state = add(state, index)
