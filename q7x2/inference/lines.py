@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from q7x2.arguments import checked_count
 from q7x2.errors import ArgumentError, Error, SourceError, UnsupportedError
 from q7x2.io.text import parse_json, text_lines
 
@@ -85,8 +86,8 @@ class Line:
             if not isinstance(given.get(key, kind()), kind):
                 raise ArgumentError(f'"{key}" must be a {kind.__name__}, not {given[key]!r:.40}.')
         prompt = given["prompt" if "prompt" in given else "messages"]
-        if prompt == []:
-            raise ArgumentError('"messages" is empty.')
+        if isinstance(prompt, list):
+            _check_messages(prompt)
         return Ask(prompt, self.is_openai, _settings(given), given.get("chat_template_kwargs", {}))
 
     def answer(self, text: str, finish_reason: str, counts: dict[str, int], model: str) -> bytes:
@@ -160,6 +161,17 @@ def _checked_id(given: Any, number: int) -> Any:
     return number if given is None else given
 
 
+def _check_messages(messages: list[Any]) -> None:
+    """A template would take a misspelled `content` for an empty one."""
+    if not messages:
+        raise ArgumentError('"messages" is empty.')
+    for index, message in enumerate(messages):
+        match message:
+            case {"role": str(), "content": str() | list()} | {"role": str(), "tool_calls": list()}:
+                continue
+        raise ArgumentError(f'messages[{index}] must be an object with a "role" and a "content".')
+
+
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
     """Any other field is the user's own, such as a label, unless it looks like a slip."""
     for key in sorted(given.keys() - _SETTINGS.keys()):
@@ -172,11 +184,12 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
         if meant := difflib.get_close_matches(key.lower(), unused, 1, 0.9):
             raise ArgumentError(f'A line has no setting "{key}". Did you mean "{meant[0]}"?')
     settings = {name: given[key] for key, name in _SETTINGS.items() if key in given}
+    for key in (key for key in given if _SETTINGS.get(key) in ("max_new_tokens", "seed")):
+        # pandas writes a column with gaps as floats
+        is_whole = type(value := given[key]) is float and value.is_integer()
+        settings[_SETTINGS[key]] = checked_count(key, int(value) if is_whole else value, 0)
     if not isinstance(settings.get("stop_strings", ""), str | list):
         raise ArgumentError('"stop" must be a string or a list of strings.')
-    for name in ("max_new_tokens", "seed"):  # pandas writes a column with gaps as floats
-        if type(value := settings.get(name)) is float and value.is_integer():
-            settings[name] = int(value)
     match given.get("response_format"):
         case None:
             pass
