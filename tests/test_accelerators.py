@@ -12,7 +12,7 @@ from jax.experimental import pallas
 import q7x2
 from benchmarks import device
 from benchmarks.synthetic import random_model, random_tensor
-from q7x2.inference import engine, sizing
+from q7x2.inference import resident, sizing
 from q7x2.models.assemble import assemble
 from q7x2.models.mixers import attention_xla as attend
 from q7x2.quants.products import experts
@@ -28,7 +28,7 @@ def as_on_a_gpu(monkeypatch):
     """Traces are forgotten before and after, as they hold one platform's branches."""
     jax.clear_caches()
     take_branches_of("cuda", monkeypatch)
-    for module in (engine, sizing):
+    for module in (resident, sizing):
         monkeypatch.setattr(module, "is_on_cpu", lambda model: False)
     yield
     jax.clear_caches()

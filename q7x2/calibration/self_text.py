@@ -27,11 +27,11 @@ from q7x2.errors import ArgumentError
 from q7x2.inference.batches import Batch, scratch_array
 from q7x2.inference.completion import Completion, not_finite
 from q7x2.inference.decode_loop import NO_TOKEN, Emitted
-from q7x2.inference.engine import chunks_of, rows_of
+from q7x2.inference.engine import Batch as Rows
+from q7x2.inference.engine import Engine, Policy, chunks_of, rows_of
 from q7x2.inference.runner import Past, Runner
 from q7x2.inference.sampling import Sampler, without
-from q7x2.inference.scheduler import Batch as Rows
-from q7x2.inference.scheduler import Engine, Policy, Scheduler
+from q7x2.inference.scheduler import Scheduler
 from q7x2.inference.streaming import ResidentModel, StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.models.cache import Cache, init_cache

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from q7x2.errors import CapacityError, Error
 from q7x2.inference.completion import Completion, Settings
-from q7x2.inference.engine import ResidentEngine
 from q7x2.inference.lines import Ask, Line
+from q7x2.inference.resident import ResidentEngine
 from q7x2.inference.scheduler import LOOK_AHEAD, Scheduler
 from q7x2.inference.sizing import sizes_for
 from q7x2.io.appending import foreign

@@ -11,9 +11,9 @@ import numpy as np
 from q7x2.arguments import suggestion
 from q7x2.errors import ArgumentError, UnsupportedError, warn
 from q7x2.inference.completion import Completion, Settings, cut_note
-from q7x2.inference.engine import ResidentEngine
 from q7x2.inference.generation import open_ended_engine, streamed
 from q7x2.inference.prefixes import common_length
+from q7x2.inference.resident import ResidentEngine
 from q7x2.inference.scheduler import Scheduler
 from q7x2.io.display import counted
 from q7x2.io.sampling import with_defaults

@@ -9,7 +9,7 @@ from jax import Array
 from q7x2.arguments import checked_count
 from q7x2.errors import ArgumentError
 from q7x2.inference.completion import Completion, Prompt, Settings
-from q7x2.inference.engine import ResidentEngine
+from q7x2.inference.resident import ResidentEngine
 from q7x2.inference.scheduler import Scheduler
 from q7x2.inference.sizing import sizes_for, sizes_for_one
 from q7x2.models.model import Model

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,7 +80,10 @@ class Line:
             raise ArgumentError('A line with "custom_id" needs a "body" that is an object.')
         if self.is_openai and (url := self.fields.get("url")) not in (None, _CHAT, _TEXT):
             raise UnsupportedError(f"The url must be {_CHAT} or {_TEXT}, not {url!r:.80}.")
-        given = {key: value for key, value in fields.items() if value is not None}
+        # Python's `json` writes a table's empty cell as NaN, which alone is unequal to itself.
+        given = {
+            key: value for key, value in fields.items() if value is not None and value == value
+        }
         if ("prompt" in given) == ("messages" in given):
             raise ArgumentError('A line needs either "prompt" or "messages", and not both.')
         for key, kind in (("prompt", str), ("messages", list), ("chat_template_kwargs", dict)):
@@ -183,11 +187,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
         unused = _SETTINGS.keys() - given.keys()
         if meant := difflib.get_close_matches(key.lower(), unused, 1, 0.9):
             raise ArgumentError(f'A line has no setting "{key}". Did you mean "{meant[0]}"?')
-    settings = {name: given[key] for key, name in _SETTINGS.items() if key in given}
-    for key in (key for key in given if _SETTINGS.get(key) in ("max_new_tokens", "seed")):
-        # pandas writes a column with gaps as floats
-        is_whole = type(value := given[key]) is float and value.is_integer()
-        settings[_SETTINGS[key]] = checked_count(key, int(value) if is_whole else value, 0)
+    settings = {name: _value(key, given[key]) for key, name in _SETTINGS.items() if key in given}
     if not isinstance(settings.get("stop_strings", ""), str | list):
         raise ArgumentError('"stop" must be a string or a list of strings.')
     match given.get("response_format"):
@@ -205,6 +205,17 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
                 '{"json_schema": {"schema": {...}}}.'
             )
     return settings
+
+
+def _value(key: str, value: Any) -> Any:
+    """A number that came through a table may be text, or a float where it should be whole."""
+    if key in ("stop", "schema"):
+        return value
+    with suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) and len(value) < 40 else value
+    if key in ("temperature", "top_p"):
+        return value
+    return checked_count(key, int(value) if type(value) is float and value % 1 == 0 else value, 0)
 
 
 def _encoded(value: dict[str, Any]) -> bytes:

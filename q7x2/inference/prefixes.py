@@ -7,14 +7,11 @@ pages, and copy the rest. So it works for recurrent and windowed layers too.
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from q7x2.inference.completion import Completion
-
-if TYPE_CHECKING:
-    from q7x2.inference.scheduler import Engine
+from q7x2.inference.engine import Engine
 
 LEAST_TOKENS = 16  # fewer are not worth a fork
 LEAST_SAVED = 96  # tokens, in all the prompts: a prefix takes steps of its own
@@ -23,7 +20,7 @@ LEAST_SAVED = 96  # tokens, in all the prompts: a prefix takes steps of its own
 class Prefixes(list[Completion]):
     """The prefixes that hold some of `slots`, the most recently used last."""
 
-    def __init__(self, engine: "Engine", slots: Iterable[int]) -> None:
+    def __init__(self, engine: Engine, slots: Iterable[int]) -> None:
         self._engine, self._slots = engine, set(slots)
 
     def for_first(

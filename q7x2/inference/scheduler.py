@@ -3,11 +3,9 @@
 The scheduler is the one generation loop. It runs on the host, and an `Engine` runs its steps.
 """
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,66 +13,11 @@ import numpy as np
 from q7x2.errors import SourceError
 from q7x2.inference.completion import Choice, Completion
 from q7x2.inference.decode_loop import NO_TOKEN, Emitted
+from q7x2.inference.engine import Batch, Engine
 from q7x2.inference.prefixes import Prefixes
 from q7x2.inference.sampling import BROKEN
 
 LOOK_AHEAD = 256  # prompts that are read before their turn, to find what they share
-
-Batch = Sequence[Completion | None]  # None pads it, so that few shapes are compiled
-
-
-class Policy(NamedTuple):
-    """The batches that an engine runs, and what they cost it."""
-
-    slots: int  # sequences that may run at once
-    rows: Sequence[int]  # of the batches that take one token of each sequence
-    chunks: Sequence[tuple[int, int]] = ()  # rows and tokens of prefill steps, if it has any
-    cost: Callable[[int], float] = float  # the time of a step with so many tokens, padding included
-    burst: int = 0  # decode steps that it can run without the host
-    works_ahead: bool = False  # a step is queued before the last one's tokens are awaited
-    prefixes: int = 0  # further slots, which hold what prompts share
-    is_ordered: bool = False  # every batch has every slot, in order
-
-
-class Engine(ABC):
-    """Runs a model's steps on a cache of slots. No method waits for the device.
-
-    By default, each slot has all the room that it needs.
-    """
-
-    policy: Policy
-    not_finite: str  # the message if no token can be chosen
-    reads_tokens = False  # `sample` needs all of each sequence's tokens to be on the host
-
-    @abstractmethod
-    def step(self, batch: Batch, size: int, ends: np.ndarray) -> tuple[np.ndarray, Any]:
-        """Run up to `size` of each row's pending tokens, stopping at `ends`.
-
-        Returns how many each row took, and what `sample` needs.
-        """
-
-    @abstractmethod
-    def sample(self, batch: Batch, result: Any, is_due: np.ndarray) -> Emitted:
-        """Choose the next token of the rows that `is_due` marks."""
-
-    def burst(self, batch: Batch, steps: np.ndarray) -> Emitted:
-        """Take `steps` decode steps in each row. It is called only if the policy has bursts."""
-        raise AssertionError(self.policy)
-
-    def reserve(self, slot: int, tokens: int, is_alone: bool) -> bool:
-        """Give a slot room for so many tokens in all, and say whether memory allowed it."""
-        return True
-
-    def release(self, slot: int) -> None:  # noqa: B027
-        """Free a slot's pages."""
-
-    def fork(self, source: Completion, slot: int) -> bool:
-        """Start a slot with what `source` has cached, and say whether memory allowed it."""
-        return False
-
-    def kind_of(self, completion: Completion) -> object:
-        """Sequences can share tokens only if this is equal."""
-        return None
 
 
 class Scheduler:

@@ -11,7 +11,7 @@ from q7x2 import xla
 from q7x2.errors import ArgumentError
 from q7x2.inference.completion import Completion, Settings
 from q7x2.inference.decode_loop import BURST
-from q7x2.inference.scheduler import Policy
+from q7x2.inference.engine import Policy
 from q7x2.models.model import Model, is_on_cpu, mesh_of
 from q7x2.models.slots import Room, cache_bytes, pages_for, power_of_two
 from q7x2.quants.products.dense import FUSED_ROWS, INTEGER_ROWS

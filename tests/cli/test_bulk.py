@@ -57,10 +57,10 @@ def reply(tiny_llama):
 def test_each_line_gets_the_reply_of_its_own_settings(run, reply):
     stop = next(letter for letter in reply(HI)["text"] if letter.isascii())
     lines = [
-        {"prompt": "Hi", "label": "the user's own", "stop": None},
+        {"prompt": "Hi", "label": "the user's own", "stop": None, "top_p": float("nan")},
         "",
         {"id": ["é", 1], "messages": HI, "max_tokens": 2.0},
-        {"prompt": "Hi", "temperature": 2, "top_p": 0.8, "seed": 5},
+        {"prompt": "Hi", "temperature": 2, "top_p": "0.8", "seed": "5"},
         {"prompt": "Hi", "stop": [stop]},
         {"prompt": "Hi", "schema": COLOURS, "max_tokens": 20},
         {"prompt": "<|im_end|>"},

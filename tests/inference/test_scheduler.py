@@ -7,7 +7,8 @@ import q7x2
 from q7x2.inference import decode_loop, sizing
 from q7x2.inference.completion import Completion, Settings
 from q7x2.inference.decode_loop import NO_TOKEN, Emitted
-from q7x2.inference.scheduler import LOOK_AHEAD, Engine, Policy, Scheduler
+from q7x2.inference.engine import Engine, Policy
+from q7x2.inference.scheduler import LOOK_AHEAD, Scheduler
 from tests.support.families import folder_of  # noqa: F401
 from tests.support.numeric import random_tokens
 from tests.support.tiny import reference_logits
