@@ -23,6 +23,7 @@ from q7x2.lora.peft import adapted_tower
 from q7x2.lora.peft_folder import read_peft
 from q7x2.models.mapping import pooling
 from q7x2.models.mapping.bindings import Bindings, bind
+from q7x2.models.mapping.drafts import Drafts, bind_drafts
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import bind_tower
 from q7x2.models.vision.spec import TowerSpec
@@ -128,6 +129,12 @@ class Source:
                 "weights alone, name their file, or move the adapter_* files to another folder."
                 + download
             )
+
+    @cached_property
+    def drafts(self) -> Drafts:
+        """Any draft layers. Only a job that would use them says their notes."""
+        own = self.bindings
+        return bind_drafts(own.family, own.settings, own.spec, own.stored, self.checkpoint)
 
     @cached_property
     def tower(self) -> Bindings[TowerSpec]:

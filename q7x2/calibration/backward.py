@@ -49,7 +49,8 @@ def backward(
         for weights in model.layers(bar.update, reverse=True):
             runner.states.rows = saved[weights.number]
             yield from _group(in_layer(weights.number), gradients.through_layer(weights))
-        yield "", iter([Part("", runner.tokens, gradients.through_embedding())])
+        if not model.spec.layers[0].is_draft:  # whose gradients would go on into the main model
+            yield "", iter([Part("", runner.tokens, gradients.through_embedding())])
 
 
 def _group(prefix: str, parts: Iterator[Part]) -> Iterator[tuple[str, Iterator[Part]]]:

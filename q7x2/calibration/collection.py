@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from q7x2 import xla
 from q7x2.calibration.imatrix import MARK, Imatrix, check_imatrix_mark, sum_squares
 from q7x2.errors import ArgumentError, UnsupportedError, warn
 from q7x2.inference.batches import Batch, Chunks, padded_chunks
+from q7x2.inference.drafts import StreamedDraft, draft_batches
 from q7x2.inference.parts import ALL_EXPERTS, Activations, Part
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import (
@@ -20,7 +21,7 @@ from q7x2.inference.streaming import (
 )
 from q7x2.io.gguf import rotations
 from q7x2.io.interrupts import keeping_interrupts
-from q7x2.io.names import EXPERTS_SUFFIX, HEAD, layer_of
+from q7x2.io.names import EXPERTS_SUFFIX, HEAD, in_draft_layers, layer_of
 from q7x2.io.paths import without_folder
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import CannotResumeError, fingerprint
@@ -30,6 +31,8 @@ from q7x2.models.model import Model, stacks_of
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Site
 from q7x2.quants.array import rotation_of
+
+Sums = dict[str, tuple[np.ndarray, np.ndarray]]  # each weight's sums and counts
 
 
 def collect_imatrix(
@@ -56,7 +59,8 @@ def collect_imatrix(
         progress: Show a progress bar on standard error.
 
     Returns:
-        An importance matrix with an entry for each projection's weight.
+        An importance matrix with an entry for each projection's weight. A loaded model has no
+        draft layer: `q7x2 imatrix` collects that too.
 
     Example:
         ```python
@@ -124,12 +128,13 @@ class Collector:
 
     def _add(self, imatrix: Imatrix, batches: list[Batch], after_layer: Callable) -> None:
         runner = Runner(self._model, batches)
-        for weights in self._model.layers(after_layer):
-            experts = weights.spec.routed.experts if weights.spec.routed else 0
-            imatrix.add_sums(_sums(runner.advancing(weights), self._shapes, experts))
-        if HEAD in self._shapes:
-            imatrix.add_sums(_sums(runner.head_inputs(), self._shapes, 0))
-        for ids, lengths, _ in batches:
+        for sums in _sums_by_layer(runner, self._shapes, after_layer):
+            imatrix.add_sums(sums)
+        if (draft := StreamedDraft.of(self._model)) is not None:
+            shapes = _entry_shapes(draft.spec, has_head=HEAD in draft.own_names)
+            for sums in _sums_by_layer(Runner(draft, draft_batches(runner)), shapes):
+                imatrix.add_sums({draft.own_names[name]: each for name, each in sums.items()})
+        for ids, lengths, *_ in batches:
             count, before = int(np.count_nonzero(lengths)), imatrix.fingerprints.get("tokens", "")
             imatrix.fingerprints["tokens"] = _tokens_fingerprint(
                 ids[:count], lengths[:count], before
@@ -137,11 +142,20 @@ class Collector:
             imatrix.chunk_count += count
 
 
-def _sums(
-    parts: Iterable[Part], shapes: Mapping[str, tuple[int, int]], experts: int
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _sums_by_layer(
+    runner: Runner, shapes: Mapping[str, tuple[int, int]], after_layer: Callable = lambda: None
+) -> Iterator[Sums]:
+    """Run a model to its end. The head's sums come last, if `shapes` has it."""
+    for weights in runner.model.layers(after_layer):
+        experts = weights.spec.routed.experts if weights.spec.routed else 0
+        yield _sums(runner.advancing(weights), shapes, experts)
+    if HEAD in shapes:
+        yield _sums(runner.head_inputs(), shapes, 0)
+
+
+def _sums(parts: Iterable[Part], shapes: Mapping[str, tuple[int, int]], experts: int) -> Sums:
     """The sums and counts of one layer, in the order of computation."""
-    totals: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    totals: Sums = {}
     for part in parts:
         own = slice(None) if part.expert is None else part.expert
         for rows in part.batches:
@@ -199,11 +213,13 @@ def _resumed(
 ) -> Imatrix:
     """A copy of `earlier`, if all that it records agrees with the start of this run.
 
-    `fresh` is this run's empty matrix, and `shapes` are its `_entry_shapes`.
+    `fresh` is this run's empty matrix, and `shapes` are its `_entry_shapes`. Only one of the two
+    may have run a draft layer, whose entries then count just the tokens that it saw.
     """
     merged = fresh.merge(earlier)
     done = earlier.chunk_count
-    recorded_tokens = {entry.inputs for entry in earlier.statistics() if entry.experts == 1}
+    names = set(earlier) - in_draft_layers(list(earlier))
+    recorded_tokens = {e.inputs for e in earlier.statistics() if e.experts == 1 and e.name in names}
     tokens = int(lengths[:done].sum())
     merged.fingerprints["tokens"] = seen = _tokens_fingerprint(ids[:done], lengths[:done])
     old, new = (list(dict.fromkeys(map(without_folder, x.datasets))) for x in (earlier, fresh))
@@ -211,7 +227,7 @@ def _resumed(
         reason = f"it was collected from {', '.join(earlier.datasets) or 'unnamed text'}"
     elif done > len(lengths):
         reason = f"it holds {done} chunks already, and this run has {len(lengths)}"
-    elif (done or len(earlier)) and (unmatched := set(earlier) ^ set(shapes)):
+    elif (done or len(earlier)) and (unmatched := names ^ set(shapes)):
         reason = f"only one of it and this run has an entry for {min(unmatched)!r}"
     elif recorded_tokens - {tokens, int(np.float32(tokens))}:  # a file holds counts as float32
         reason = f"its chunks have another length (up to {earlier.chunk_size} tokens)"

@@ -16,8 +16,10 @@ import numpy as np
 from jax import Array
 
 from q7x2.calibration.hessians import has_row_feedback, measure_row_hessians, sum_hessians
+from q7x2.calibration.text import evenly_spaced
 from q7x2.errors import ArgumentError, naming_place
 from q7x2.inference.batches import Batch, scratch_array
+from q7x2.inference.drafts import StreamedDraft, draft_batches
 from q7x2.inference.parts import ALL_EXPERTS, Names, Part
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import StreamedModel
@@ -285,7 +287,7 @@ def quantize_layers(
     """Round with error feedback every matrix that `plain` quantizes, into the same format.
 
     Args:
-        source: The model in floats.
+        source: The model in floats. Any draft layer is rounded last, on the rounded model's states.
         plain: Its tensors as a conversion without calibration would write them.
         training: The tokens to learn from.
         held_out: Those on which the strength of the feedback is chosen.
@@ -356,4 +358,34 @@ def quantize_layers(
         del weights
         round_tensors({k: name for k, name in heads.items() if name in wanted}, Runner.head_inputs)
         bar.update()
+    if (draft := StreamedDraft.of(rounded)) is not None:
+        result |= _quantize_draft(draft, plain, runners, saved, len(for_gradients), seed, progress)
     return result
+
+
+def _quantize_draft(
+    draft: StreamedDraft,
+    plain: Mapping[str, Tensor],
+    runners: Sequence[Runner],
+    saved: SavedSteps,
+    gradient_batches: int,
+    seed: int,
+    progress: bool,
+) -> dict[str, Tensor]:
+    """`runners` are the main model's, finished. What the draft shares with it is rounded by now."""
+    own = {name: plain[stored] for name, stored in draft.own_names.items() if stored in plain}
+    # Texts of one token leave a draft nothing to read.
+    training, held_out = ([b for b in draft_batches(each) if b.tokens] for each in runners)
+    spread = evenly_spaced(np.arange(len(training)), gradient_batches)
+    with naming_place("In the draft model", ArgumentError):
+        found = quantize_layers(
+            draft,
+            {**draft.tensors, **own},
+            training,
+            held_out,
+            saved.within("draft"),
+            for_gradients=[training[number] for number in spread],
+            seed=seed,
+            progress=progress,
+        )
+    return {draft.own_names[name]: tensor for name, tensor in found.items()}

@@ -27,8 +27,10 @@ _ROWS = {
     "kl_divergence_p99": ("  99th percentile", ".6f"),
     "kl_divergence_max": ("  maximum", ".6f"),
     "top_agreement": ("same top token", ".2%"),
+    "draft_agreement": ("draft agreement", ".2%"),
+    "reference_draft_agreement": ("reference draft agreement", ".2%"),
 }
-_COLUMNS = ("perplexity", "kl_divergence", "kl_divergence_p99", "top_agreement")
+_COLUMNS = ("perplexity", "kl_divergence", "kl_divergence_p99", "top_agreement", "draft_agreement")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +73,8 @@ def run(options: argparse.Namespace) -> None:
     if first.reference_perplexity is not None:
         perplexity = _figure(reports[0], "reference_perplexity")
         common.show(f"The reference {options.reference} has a perplexity of {perplexity}")
+    if first.reference_draft_agreement is not None:
+        common.show(f"Its draft agreement is {_figure(reports[0], 'reference_draft_agreement')}")
     common.show(str(_figures_of_several(reports)))
 
 
@@ -117,12 +121,12 @@ def _figures_of_one(report: Report) -> Table:
 
 
 def _figures_of_several(reports: list[Report]) -> Table:
-    keys = [key for key in _COLUMNS if key in reports[0]]
+    keys = [key for key in _COLUMNS if any(key in report for report in reports)]
     rows: list[Row] = [
         (
             report["source"],
             "" if report["size"] is None else f"{report['size'] / 1e6:,.1f}",
-            *(_figure(report, key) for key in keys),
+            *(_figure(report, key) if key in report else "" for key in keys),
         )
         for report in reports
     ]

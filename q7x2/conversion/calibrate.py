@@ -23,6 +23,7 @@ from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.options import MIN_CHUNKS, Sample
 from q7x2.errors import ArgumentError, warn
 from q7x2.inference.batches import Batch, in_batches
+from q7x2.inference.drafts import with_draft
 from q7x2.inference.evaluation import mean_divergence
 from q7x2.inference.load import open_streamed
 from q7x2.inference.streaming import StreamedModel, StreamedTower
@@ -201,7 +202,8 @@ class Calibration(ExitStack):
     def _model(self) -> StreamedModel:
         """Its temporary files go beside the output, since the system's folder may be in memory."""
         spec, tensors = self._source.model
-        return StreamedModel(spec, "float32", tensors, scratch=self._saved.folder)
+        model = StreamedModel(spec, "float32", tensors, scratch=self._saved.folder)
+        return with_draft(model, self._source)
 
     @cached_property
     def _saved(self) -> SavedSteps:
@@ -260,7 +262,7 @@ class Calibration(ExitStack):
         return chunks
 
     def _measure_costs(self, formats: Mapping[str, Sequence[str]]) -> np.ndarray:
-        """A tensor costs nothing if its format is pinned, or if it never runs, as a draft layer."""
+        """A tensor costs nothing if its format is pinned, as a draft layer's is."""
         source, seed = self._rebalanced[0], self._sample.seed
         batches = self._some_batches(SENSITIVITY_CHUNKS)
         costs = {name: dict.fromkeys(own, 0.0) for name, own in formats.items()}

@@ -20,12 +20,12 @@ from q7x2.io.gguf.reader import plain_value
 from q7x2.io.names import EMBEDDING, GGML, HEAD
 from q7x2.io.paths import StrPath
 from q7x2.io.sources import PEFT_CONFIG
-from q7x2.io.spellings import has_shifted_norms, is_beside
+from q7x2.io.spellings import is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import merged
 from q7x2.lora.files import peft_factors
 from q7x2.lora.gguf_file import adapter_keys, adapter_tensors, misread_factors
-from q7x2.models.mapping import drafts, pooling
+from q7x2.models.mapping import pooling
 from q7x2.models.mapping.bindings import Bindings
 from q7x2.models.vision.bindings import has_tower
 from q7x2.source import Source, files_of
@@ -241,16 +241,8 @@ def _with_adapters_settings(
 
 def _with_drafts(bindings: Bindings, source: Source, notes: Notes) -> Bindings:
     """A folder's bindings with its draft layers, if GGUF has them in this architecture."""
-    family, spec, stored = bindings.family, bindings.spec, bindings.stored
-    names = drafts.standard_names(stored.own_names, stored.beside, len(spec.layers))
-    # MLX has no draft layers, so there is no telling whether a script has shifted their norms too.
-    if not (family.draft_rules and names) or has_shifted_norms(stored.tensors, source.container):
-        return bindings
-    try:
-        found = drafts.translated(family, bindings.settings, spec, names, source.checkpoint.tensors)
-    except Error as error:
-        notes.append(f"The draft layers cannot be converted. {error}")
-        return bindings
+    found = source.drafts
+    notes += found.notes
     return replace(
         bindings,
         metadata=bindings.metadata | found.metadata,

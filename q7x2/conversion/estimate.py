@@ -9,6 +9,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,9 +71,9 @@ def estimate(inputs: Inputs, plan: Plan) -> Needs:
     saved = rounded * options.is_calibrated
     if not (options.is_calibrated or options.size) or is_mmproj(inputs.source.container):
         return Needs(memory, saved)
-    spec = inputs.source.spec
+    spec, draft = inputs.source.spec, inputs.source.drafts.layer
     running = calibration_needs(
-        spec,
+        spec if draft is None else replace(spec, layers=(*spec.layers, draft)),
         options.sample.chunks or default_chunks(spec),
         own_text=not options.sample.paths,
         chooses_formats=options.size is not None,
@@ -121,6 +122,7 @@ def calibration_needs(
     is_routed = any(layer.routed for layer in spec.layers)
     per_layer_inputs = CHUNK_TOKENS * len(spec.layers) * spec.side_width * _FLOAT
     disk = chunks * ((3 if is_routed else 1) * state + per_layer_inputs)
+    disk += chunks * 2 * state * spec.layers[-1].is_draft  # its inputs, beside the model's states
     if own_text:
         check_can_write(spec)
         samples = math.ceil(chunks * CHUNK_TOKENS / SAMPLE_TOKENS)

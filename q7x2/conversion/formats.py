@@ -42,7 +42,7 @@ _BLOCKS_OF_32 = "IQ4_NL Q4_1 Q5_0 Q5_1"
 IMATRIX_KEYS = "quantize.imatrix."  # the prefix of the keys that record an imatrix
 # What a model may lack, though it ran: a tied head, vision and audio towers, and draft layers.
 _LEFT_OUT = re.compile(r"output\.weight$|(v|a|mm|mtp|nextn)\.")
-DRAFT_FORMAT = "Q4_K"  # for a draft layer, where the choice would need it to be measured
+DRAFT_FORMAT = "Q4_K"  # for a draft layer under a size, or where it lacks the importance it needs
 _MAX_TEXT_BYTES = 127  # llama-quantize cuts these keys' text to this length
 
 
@@ -172,7 +172,7 @@ def _formats_for_size(
         row_bytes = partial(byte_count, name, shape=tensors[name].shape[-1:])
         smaller = [each for each in allowed[name] if row_bytes(each) < row_bytes(GRID_FORMAT)]
         allowed[name] = (*smaller, GRID_FORMAT)
-    for name in in_draft_layers(allowed):  # they never run, so fewer bits would seem to be free
+    for name in in_draft_layers(allowed):  # their errors cost speed, which KL divergence misses
         allowed[name] = (fallback(DRAFT_FORMAT, tensors[name].shape[-1]),)
     for name, format in _pinned_formats(tensors, options).items():
         allowed[name] = (format,)
@@ -272,13 +272,11 @@ def fitted_importance(imatrix: Imatrix, tensors: Mapping[str, Tensor]) -> dict[s
 
 
 def sparing_drafts(
-    tensors: Mapping[str, Tensor],
-    choices: Mapping[str, Choice],
-    importance: Mapping[str, np.ndarray] | None,
+    tensors: Mapping[str, Tensor], choices: Mapping[str, Choice], measured: Collection[str]
 ) -> dict[str, Choice]:
-    """The choices, with more bits for any draft tensor that needs importance and has none."""
+    """The choices, with more bits for a draft tensor that needs to be `measured` and is not."""
     result = dict(choices)
-    for name in in_draft_layers(tensors) - set(importance or ()):
+    for name in in_draft_layers(tensors) - set(measured):
         if choices[name].needs_imatrix:
             format = fallback(DRAFT_FORMAT, tensors[name].shape[-1])
             result[name] = Choice(format, DRAFT_FORMAT, needs_imatrix=False, quantizable=True)
@@ -311,7 +309,7 @@ def check_importance(
         name
         for name, choice in uncovered.items()
         if layer_of(name) is not None  # an imatrix usually covers only the layers
-        and name not in drafts  # which do not run when it is collected
+        and name not in drafts  # which most programs leave out
         and choice.format in BLOCKS
         and choice.format != tensors[name].format
     ]

@@ -30,8 +30,11 @@ from q7x2.conversion.options import Options
 from q7x2.conversion.repack import GRID_FORMAT, grid_notes, trained_grids
 from q7x2.conversion.write import plan_files, summarize
 from q7x2.errors import ArgumentError, Notes
+from q7x2.inference.drafts import StreamedDraft, with_draft
+from q7x2.inference.streaming import StreamedModel
 from q7x2.io.gguf import rebalanced
 from q7x2.io.gguf.writer import Shard
+from q7x2.io.names import in_draft_layers
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.lora.rounding import Rounding
 from q7x2.models.recipes import RECIPES, Recipe
@@ -94,7 +97,7 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     grids = trained_grids(tensors | contents.unmerged) if seeks_grids else {}
     usable = {} if options.rebalance else grids
     choices = choose(tensors, inputs, metadata, calibration, usable, notes)
-    choices = sparing_drafts(tensors, choices, importance)
+    choices = sparing_drafts(tensors, choices, importance or _to_be_measured(inputs))
     if not options.is_calibrated:
         notes += check_importance(tensors, choices, importance, dry_run=options.dry_run)
     formats = storable_formats(tensors, choices)
@@ -120,6 +123,16 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
             "bits per weight."
         )
     return plan
+
+
+def _to_be_measured(inputs: Inputs) -> list[str]:
+    """The draft's matrices, if calibration will run them, or a batch that has no imatrix yet."""
+    will_run = inputs.options.is_calibrated or (inputs.imatrix is not None and not inputs.imatrix)
+    if not (will_run and in_draft_layers(inputs.contents.tensors)):
+        return []
+    spec, tensors = inputs.source.model
+    draft = StreamedDraft.of(with_draft(StreamedModel(spec, "float32", tensors), inputs.source))
+    return [] if draft is None else draft.measured
 
 
 def _rounded_merges(

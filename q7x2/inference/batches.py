@@ -55,6 +55,7 @@ class Batch(NamedTuple):
     ids: np.ndarray  # [B, T]
     lengths: np.ndarray  # [B]
     patches: Any = None  # for a tower, the `Patches` that stand in for tokens
+    states: Any = None  # for a draft, the main model's final state before each token
 
     @property
     def tokens(self) -> int:

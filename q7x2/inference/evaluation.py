@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from q7x2 import xla
-from q7x2.errors import ArgumentError
+from q7x2.errors import ArgumentError, warn
 from q7x2.inference.batches import Batch, Chunks, padded_chunks
+from q7x2.inference.drafts import StreamedDraft, draft_batches
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import LayerwiseModel, ResidentModel
 from q7x2.io.progress import progress_bar
@@ -36,7 +37,7 @@ MOST_POSITIONS, MOST_LOGITS = 256, 1 << 24  # at once
 class Evaluation:
     """What `evaluate` measured. Each field `X_error` is the standard error of `X`.
 
-    Without a reference, the fields from `reference_perplexity` on are None.
+    Without a reference, the fields from `reference_perplexity` to `top_agreement` are None.
 
     Attributes:
         chunks: How many chunks were run.
@@ -48,6 +49,9 @@ class Evaluation:
         kl_divergence: The mean over positions of KL(reference || model), in nats. Its median, 99th
             percentile and maximum follow it.
         top_agreement: The share of positions at which both have the same likeliest token.
+        draft_agreement: The share at which the model's draft layer guesses the model's own
+            likeliest token. Only `q7x2 eval` runs draft layers: a loaded model has none.
+        reference_draft_agreement: The same for the reference and its draft layer.
     """
 
     chunks: int
@@ -65,14 +69,18 @@ class Evaluation:
     kl_divergence_max: float | None = None
     top_agreement: float | None = None
     top_agreement_error: float | None = None
+    draft_agreement: float | None = None
+    draft_agreement_error: float | None = None
+    reference_draft_agreement: float | None = None
+    reference_draft_agreement_error: float | None = None
 
 
 class Scores(NamedTuple):
-    """A model's scores at each position, in float64. The last two compare it with a reference."""
+    """A model's scores at each position, in float64."""
 
     losses: np.ndarray
     divergences: np.ndarray  # KL(reference || model), in nats
-    agreements: np.ndarray  # 1 where both have the same likeliest token
+    best: np.ndarray  # its likeliest token
 
 
 class _Sums(NamedTuple):
@@ -128,6 +136,7 @@ def evaluate_all(
     roles = [f"Model {n + 1}" for n in range(len(models))] if models[1:] else ["The model"]
     rounds = models[0].rounds(ids, lengths, max(1, ROUND_TOKENS // ids.shape[1]))
     steps, done, found = len(rounds) * sum(len(each.spec.layers) for each in everyone), 0, []
+    guessed = []
     with progress_bar("Evaluating", steps, "layers", progress) as bar:
         for batches in rounds:
             tokens = np.concatenate([batch.ids for batch in batches])
@@ -137,6 +146,7 @@ def evaluate_all(
             positions = np.flatnonzero((offsets >= ends // 2) & (offsets < ends - 1))
             runners = [Runner(each, batches).run(bar.update) for each in everyone]
             found.append(score_positions(runners, positions, tokens.ravel()[positions + 1]))
+            guessed.append([_draft_guesses(each, positions) for each in runners])
             del runners  # or two rounds' activations would be held at once
             for role, own in zip([*roles, "The reference"], found[-1], strict=False):
                 if len(spoilt := positions[~np.isfinite(own.losses)]):
@@ -147,8 +157,31 @@ def evaluate_all(
                     )
             done += int(np.count_nonzero(ends))
     scores = [Scores(*np.concatenate(own, axis=1)) for own in zip(*found, strict=True)]
-    baseline = None if reference is None else scores.pop()
-    return [_summary(done, own, baseline) for own in scores]
+    drafts = zip([*roles, "The reference"], scores, zip(*guessed, strict=True), strict=False)
+    accepted = [_accepted(role, own.best, np.concatenate(guesses)) for role, own, guesses in drafts]
+    baseline, shared = None, {}
+    if reference is not None:
+        baseline, shared = scores.pop(), _mean("reference_draft_agreement", accepted.pop())
+    return [
+        _summary(done, own, baseline, _mean("draft_agreement", hits) | shared)
+        for own, hits in zip(scores, accepted, strict=True)
+    ]
+
+
+def _draft_guesses(runner: Runner, positions: np.ndarray) -> np.ndarray:
+    """The draft's guess at the token after each position, or NaN. Empty without a draft layer."""
+    if (draft := StreamedDraft.of(runner.model)) is None:
+        return np.zeros(0)
+    drafting = Runner(draft, draft_batches(runner)).run()  # its texts start one token later
+    (scores,) = score_positions([drafting], positions - 1, np.zeros(len(positions), np.int32))
+    return np.where(np.isfinite(scores.losses), scores.best, np.nan)
+
+
+def _accepted(role: str, best: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """1 for each guess that greedy decoding would accept, and 0 for the others."""
+    if spoilt := np.isnan(guesses).sum():
+        warn(f"{role}'s draft layer gives NaN or infinite logits at {spoilt:,} positions.")
+    return (guesses == best).astype(float) if len(guesses) else guesses
 
 
 def _checked_chunks(
@@ -196,10 +229,13 @@ def _other_vocabulary(evidence: str) -> ArgumentError:
     )
 
 
-def _summary(chunks: int, scores: Scores, reference: Scores | None) -> Evaluation:
-    losses, divergences, agreements = scores
-    figures = _geometric_mean("perplexity", losses)
+def _summary(
+    chunks: int, scores: Scores, reference: Scores | None, of_drafts: dict[str, float]
+) -> Evaluation:
+    losses, divergences, best = scores
+    figures = _geometric_mean("perplexity", losses) | of_drafts
     if reference is not None:
+        agreements = (best == reference.best).astype(float)
         figures |= _geometric_mean("reference_perplexity", reference.losses)
         figures |= _geometric_mean("perplexity_ratio", losses - reference.losses)
         figures |= _mean("kl_divergence", divergences) | _mean("top_agreement", agreements)
@@ -209,6 +245,8 @@ def _summary(chunks: int, scores: Scores, reference: Scores | None) -> Evaluatio
 
 
 def _mean(name: str, values: np.ndarray) -> dict[str, float]:
+    if not len(values):
+        return {}
     error = math.sqrt(values.var() / max(len(values) - 1, 1))
     return {name: float(values.mean()), f"{name}_error": error}
 
@@ -248,7 +286,7 @@ def score_positions(
         log_totals = sums.peak + np.log(sums.total)
         divergences = sums.gap / sums.total[-1] + (log_totals - log_totals[-1])
         losses = log_totals - sums.target
-    return list(map(Scores, losses, divergences, (sums.best == sums.best[-1]).astype(float)))
+    return list(map(Scores, losses, divergences, sums.best))
 
 
 @xla.repeatable_jit()

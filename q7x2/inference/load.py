@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from q7x2.arguments import as_list
+from q7x2.inference.drafts import with_draft
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.names import in_layer, split_layer
 from q7x2.io.paths import StrPath
@@ -146,10 +147,26 @@ def open_streamed(
     allow_requantize: bool = False,
     scratch: Path | None = None,
 ) -> StreamedModel:
-    """The model that `load` would give, with its weights left on disk."""
+    """The model that `load` would give, with its weights left on disk, and any draft layer."""
     activations, mesh = checked_settings(dtype, precision, mesh)
-    spec, tensors = with_adapter(*weights_of(open_source(source), quant, allow_requantize))
+    opened = open_source(source)
+    spec, tensors = with_adapter(*weights_of(opened, quant, allow_requantize))
     model = StreamedModel(spec, activations, tensors, precision, scratch, mesh)
     for name in model.matrices:  # now, and not hours later when its layer is reached
         check_format(tensors[name])
-    return model
+    model = with_draft(model, opened.fetched)
+    if quant is None or model.draft is None:
+        return model
+    rounded = _rounded_drafts(opened.fetched, quant, allow_requantize)
+    return replace(model, tensors={**model.tensors, **rounded})
+
+
+def _rounded_drafts(source: Source, recipe: str, allow_requantize: bool) -> dict[str, Tensor]:
+    """Files often hold a quantized draft beside float weights, so that is kept, and not refused."""
+    base, drafts = source.bindings, source.drafts
+    choices = choose_formats(base.tensors | drafts.tensors, base.metadata | drafts.metadata, recipe)
+    return {
+        name: tensor.encoded(choices[name].format, name)
+        for name, tensor in drafts.tensors.items()
+        if choices[name].quantizable and (allow_requantize or not tensor.is_quantized)
+    }

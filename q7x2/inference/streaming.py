@@ -167,12 +167,14 @@ class StreamedModel(LayerwiseModel):
         precision: As for `load`.
         scratch: The folder for temporary files, if not the system's.
         mesh: The devices that each layer's matrices and attention are split over, as for `load`.
+        draft: The spec of a draft layer that is among the `tensors`, after the model's own layers.
     """
 
     tensors: Mapping[str, Tensor]
     precision: str = "exact"
     scratch: Path | None = None
     mesh: Mesh | None = None
+    draft: LayerSpec | None = None
 
     @property
     def matrices(self) -> list[str]:

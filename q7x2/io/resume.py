@@ -4,6 +4,7 @@ A run that will write a file keeps its `SavedSteps` in a folder beside it. They 
 `fingerprint` of their inputs, in which a file counts by its content: its `digest`.
 """
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -119,6 +120,7 @@ class SavedSteps(ExitStack):
         super().__init__()
         self.folder, self._is_dry = progress_folder(output), is_dry
         self._run = fingerprint(inputs)[:_HASH_DIGITS]
+        self.part = ""
 
     def __enter__(self) -> Self:
         if not self.folder.parent.is_dir():
@@ -130,10 +132,17 @@ class SavedSteps(ExitStack):
         self.push(partial(self._delete_on_success, self._steps() if self._is_dry else set()))
         return self
 
+    def within(self, part: str) -> Self:
+        """The same run, for a part of the work whose steps have the names of another's."""
+        steps = copy.copy(self)
+        steps.part = f"{self.part}{part}: "
+        return steps
+
     def path(self, step: str) -> Path:
         # A step may be named after a tensor. That name comes from the model's file, so it is
         # hashed to keep it from choosing a path.
-        return self.folder / f"{self._run}-{fingerprint(step)[:_HASH_DIGITS]}.q7x2.step"
+        name = fingerprint(self.part + step)[:_HASH_DIGITS]
+        return self.folder / f"{self._run}-{name}.q7x2.step"
 
     def has(self, step: str) -> bool:
         return self.path(step).exists()

@@ -39,7 +39,7 @@ from q7x2.models.vision.bindings import TOWER_FAMILIES, tower_names
 from q7x2.models.vision.spec import TowerSpec, stored_tensors
 from q7x2.models.weights.tensor_spec import TensorSpec
 
-# Parts that q7x2 never runs: an audio tower, and draft layers.
+# Parts that a loaded model never has: an audio tower, and draft layers.
 _NEVER_RUN = re.compile(r"(\w+\.)*?(audio|embed_audio|mtp)")
 _ENCODER_PREFIX = re.compile(r"(.*?)(embeddings|encoder|layers|pooler)\.")
 _ROWS_AT_ONCE = 1024

@@ -81,6 +81,10 @@ def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
         tensors |= projection("proj", width, layer.side_width) | norm("post_norm", width)
     if layer.output_scale:
         tensors["layer_output_scale.weight"] = TensorSpec((1,))
+    if layer.is_draft:
+        tensors |= norm("nextn.enorm", width) | norm("nextn.hnorm", width)
+        tensors |= projection("nextn.eh_proj", width, 2 * width)
+        del tensors["nextn.eh_proj.bias"]
     return tensors
 
 

@@ -119,6 +119,8 @@ class LayerSpec:
             Otherwise each branch starts with a norm, and the stream is left as it is.
         mixer_norm: If false, no norm comes before the mixer, as in ModernBERT's first layer.
         post_norm_eps: The epsilon of the `post_norms`, if it is not `norm_eps`.
+        is_draft: It is a multi-token prediction layer, which starts by joining each token's
+            embedding with the main model's final state at the token before.
 
     Example:
         ```python
@@ -141,6 +143,7 @@ class LayerSpec:
     norms_after: bool = False
     mixer_norm: bool = True
     post_norm_eps: float | None = None
+    is_draft: bool = False
 
     @property
     def has_feed_forward(self) -> bool:

@@ -18,6 +18,7 @@ from q7x2.io.sources import hub_id_of, locate, open_headers
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.mapping.bindings import Bindings
+from q7x2.models.mapping.drafts import Drafts
 from q7x2.models.spec import ModelSpec
 from q7x2.models.vision.bindings import has_tower
 from q7x2.quants.formats.table import is_known
@@ -131,7 +132,8 @@ def report_of_source(source: Source, check: bool, progress: bool) -> ModelReport
             facts = _mmproj_facts(tower, in_tower, tensors, container)
         else:
             skipped = [name for name in source.bindings.skipped if name not in in_tower]
-            facts = _bound_facts(replace(source.bindings, skipped=skipped), tensors, container)
+            bindings = replace(source.bindings, skipped=skipped)
+            facts = _bound_facts(bindings, source.drafts, tensors, container)
     except Error as error:
         facts = guessed_facts(container, {name: tensor.shape for name, tensor in tensors.items()})
         facts["unsupported" if isinstance(error, UnsupportedError) else "problems"] = [str(error)]
@@ -160,7 +162,7 @@ def _report(facts: dict[str, Any], items: list[Item], check: bool, progress: boo
 
 
 def _bound_facts(
-    bindings: Bindings, tensors: Mapping[str, Tensor], container: Container
+    bindings: Bindings, drafts: Drafts, tensors: Mapping[str, Tensor], container: Container
 ) -> dict[str, Any]:
     """The fields of a report on a model whose family is known."""
     facts = spec_facts(bindings.spec) | _tensor_facts(bindings.spec, bindings.tensors)
@@ -168,7 +170,9 @@ def _bound_facts(
         facts |= {role: facts[role] or name for role, name in guessed_roles(tensors).items()}
     unusable = _unusable_formats(bindings, container)
     towers = [
-        f"The {tower} is not run, only the text model."
+        "The draft model is calibrated and evaluated, but not used for decoding."
+        if tower == "draft model" and drafts.layer is not None
+        else f"The {tower} is not run, only the text model."
         for tower, pattern in _TOWERS.items()
         if any(map(pattern.search, bindings.skipped))
     ]

@@ -4,51 +4,18 @@ import re
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import q7x2
 from q7x2.conversion.calibrate import Calibration
 from tests.support.calibration import read_with_gguf
 from tests.support.cases import GLOBAL, LINEAR
 from tests.support.conversion import TOKENS, formats_of, keys_of, random_imatrix
+from tests.support.drafts import own_tensors, with_draft
 from tests.support.families import assert_same_model, rewritten, write_case
 from tests.support.families import folder_of as folder_of
 from tests.support.ggml import llama_cpp_logits
 from tests.support.numeric import relative_error
 from tests.support.tiny import reference_logits
-
-_OWN = {  # GGUF's name, DeepSeek's and Qwen's, and the shape
-    "nextn.eh_proj": ("eh_proj", "fc", (64, 128)),
-    "nextn.enorm": ("enorm", "pre_fc_norm_embedding", 64),
-    "nextn.hnorm": ("hnorm", "pre_fc_norm_hidden", 64),
-    "nextn.shared_head_norm": ("shared_head.norm", "norm", 64),
-    "nextn.embed_tokens": ("embed_tokens", None, (320, 64)),
-    "nextn.shared_head_head": ("shared_head.head", None, (320, 64)),
-}
-
-
-def own_tensors(is_qwen):
-    rng = np.random.default_rng(0)
-    return {
-        name: rng.standard_normal(shape, np.float32)
-        for name, (_, qwen, shape) in _OWN.items()
-        if qwen or not is_qwen
-    }
-
-
-def with_draft(folder, target, like=1):
-    """A copy of a two-layer model with a draft layer, which has the weights of layer `like`."""
-    is_qwen = any("linear_attn" in name for name in load_file(folder / "model.safetensors"))
-    old, new = f"model.layers.{like}.", "mtp.layers.0." if is_qwen else "model.layers.2."
-
-    def add(tensors):
-        draft = {name.replace(old, new): each for name, each in tensors.items() if old in name}
-        for name, values in own_tensors(is_qwen).items():
-            module = f"mtp.{_OWN[name][1]}" if is_qwen else new + _OWN[name][0]
-            draft[f"{module}.weight"] = values
-        return tensors | draft
-
-    return rewritten(folder, target, tensors=add)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -75,7 +42,9 @@ def test_they_are_kept_and_llama_cpp_accepts_them(name, folder_of, tmp_path):
         assert_same_model(source, folder_of(name))
         report = q7x2.describe(source)
         assert report.ready
-        assert report.unsupported == ["The draft model is not run, only the text model."]
+        assert report.unsupported == [
+            "The draft model is calibrated and evaluated, but not used for decoding."
+        ]
 
 
 def test_a_list_of_recurrent_layers_covers_them(tmp_path):

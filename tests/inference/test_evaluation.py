@@ -58,7 +58,7 @@ def test_figures_match_transformers(noisy, tiny_llama):
     rows = [TOKENS[0], TOKENS[1, :41], TOKENS[1, :3]]  # the first takes two blocks of positions
     found = dataclasses.asdict(q7x2.evaluate(q7x2.load(noisy), rows, q7x2.load(tiny_llama)))
     expected = expected_figures(noisy, tiny_llama, rows)
-    assert found == pytest.approx(expected, rel=1e-4)
+    assert {k: x for k, x in found.items() if x is not None} == pytest.approx(expected, rel=1e-4)
     assert 0.1 < found["top_agreement"] < 0.9
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from q7x2.models.layers.feed_forward import dense, routed
@@ -36,7 +37,8 @@ def block(
     Args:
         past: The mixer's view of the cache, if there is one.
         shared_kv: The new keys and values of the layer whose KV cache this one shares, if any.
-        per_layer_input: Its per-layer embedding, `[B, T, side_width]`, if any.
+        per_layer_input: Its per-layer embedding, `[B, T, side_width]`, if any. A draft layer
+            takes the main model's final states here.
         after_mixer: `x` is the tap `mixer.residual` of an earlier call, so the mixer is left out.
 
     Returns:
@@ -50,6 +52,8 @@ def block(
         x += spec.residual_scale * branch
         return scope.norm(x, stream_norm) if spec.norms_after else x
 
+    if spec.is_draft:
+        x, per_layer_input = x if after_mixer else _joined(scope, x, per_layer_input), None
     mixer, rope = mixer_for(spec.mixer), spec.mixer.rope
     rotation = positions.rotations[rope] if rope else None
     inputs = MixerInputs(rotation, past, shared_kv, positions.group_ends)
@@ -67,6 +71,13 @@ def block(
     if spec.output_scale:
         x *= scope.array("layer_output_scale.weight")[0].astype(x.dtype)
     return scope.offer("output", x), entries, scope.taps
+
+
+def _joined(scope: Scope, embeddings: Array, states: Array | None) -> Array:
+    """A draft layer's residual stream, from its two inputs."""
+    assert states is not None
+    both = scope.norm(embeddings, "nextn.enorm"), scope.norm(states, "nextn.hnorm")
+    return scope.project(jnp.concat(both, axis=-1), "nextn.eh_proj")[0]
 
 
 def _feed_forward(spec: LayerSpec, scope: Scope, x: Array) -> Array:

@@ -1,8 +1,8 @@
 """Draft layers, which guess several tokens ahead ("multi-token prediction", "NextN").
 
-q7x2 does not run them, but a conversion keeps them for llama.cpp. In GGUF they are numbered after
-the model's own layers. Each is a layer with attention, and has a few more tensors under `nextn.`.
-DeepSeek and GLM number them in the same way in a folder, whereas Qwen puts them under `mtp.`.
+A conversion keeps them for llama.cpp, and `inference/drafts.py` runs the first. In GGUF they are
+numbered after the model's own layers. Each is a layer with attention, and has a few more tensors
+under `nextn.`. DeepSeek and GLM number them so in a folder too, but Qwen puts them under `mtp.`.
 
 config.json is no guide to whether there are any: transformers saves a model without them and keeps
 the key, and Qwen3-Next has them without a key.
@@ -10,23 +10,31 @@ the key, and Qwen3-Next has them without a key.
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from q7x2.errors import SourceError
-from q7x2.io.names import in_layer
+from q7x2.errors import Error, Notes, SourceError
+from q7x2.io.checkpoint import Checkpoint
+from q7x2.io.names import in_draft_layers, in_layer, layer_of
 from q7x2.io.settings import Settings
+from q7x2.io.spellings import Standard, has_shifted_norms
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_in_layer
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Family
 from q7x2.models.mapping.translation import Translator
-from q7x2.models.spec import Attention, ModelSpec
-from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs, norm
+from q7x2.models.spec import Attention, LayerSpec, ModelSpec
+from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs
 
+# A draft layer's own embedding, head and final norm. Without one, it uses the model's.
+OWN_EMBEDDING, OWN_HEAD = "nextn.embed_tokens", "nextn.shared_head_head"
+OWN_NORM = "nextn.shared_head_norm"
+
+# The architectures whose draft layers are known to be wired as `block` runs them.
+_RUNNABLE = ("glm4moe", "qwen3next", "qwen35", "qwen35moe")
 _NUMBERED = re.compile(r"model\.layers\.([0-9]{1,9})\.")
 _QWEN_LAYER = re.compile(r"(?:\w+\.)*?mtp\.layers\.([0-9]{1,9})\.(.*)")
 _QWEN_SHARED = re.compile(r"(?:\w+\.)*?mtp\.(\w+)\.weight")
@@ -41,17 +49,38 @@ _QWEN_MODULES = {
 
 @dataclass(frozen=True)
 class Drafts:
-    """A folder's draft layers, as GGUF holds them.
+    """A source's draft layers, as GGUF holds them. Most models have none.
 
     Attributes:
-        metadata: The GGUF keys that they add or change.
-        tensors: By GGUF name.
-        taken: The folder's names for the tensors that these are made from.
+        tensors: By GGUF name: all of a folder's, or those of a GGUF's first draft layer.
+        layer: The spec of the first, if it can run. llama.cpp too runs no other.
+        metadata: The GGUF keys that a folder's add or change.
+        taken: A folder's names for the tensors that these are made from.
+        notes: Why the source's draft layers are not here, if they are at fault.
     """
 
-    metadata: dict[str, Any]
-    tensors: dict[str, Tensor]
-    taken: set[str]
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    layer: LayerSpec | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    taken: set[str] = field(default_factory=set)
+    notes: Notes = field(default_factory=list)
+
+
+def bind_drafts(
+    family: Family, gguf: Settings, spec: ModelSpec, stored: Standard, checkpoint: Checkpoint
+) -> Drafts:
+    """The draft layers beside a bound model, if GGUF has them in its architecture."""
+    if not family.draft_rules:
+        return Drafts()
+    is_runnable = family.architecture in _RUNNABLE and spec.pooling is None
+    try:
+        if checkpoint.container.folder is not None:
+            found = _of_folder(family, gguf, spec, stored, checkpoint)
+        else:
+            found = _of_gguf(spec, stored.tensors) if is_runnable else Drafts()
+    except Error as error:
+        return Drafts(notes=[f"The draft layers cannot be used. {error}"])
+    return found if is_runnable else replace(found, layer=None)
 
 
 def trailing(names: Collection[str], first: int) -> list[str]:
@@ -60,7 +89,7 @@ def trailing(names: Collection[str], first: int) -> list[str]:
     return [name for name in names if first <= _layer_number(name) < end]
 
 
-def standard_names(own_names: Mapping[str, str], beside: list[str], first: int) -> dict[str, str]:
+def _standard_names(own_names: Mapping[str, str], beside: list[str], first: int) -> dict[str, str]:
     """The folder's name for each draft tensor, by the name that DeepSeek would give it.
 
     Args:
@@ -79,28 +108,23 @@ def standard_names(own_names: Mapping[str, str], beside: list[str], first: int) 
     return found
 
 
-def translated(
-    family: Family,
-    gguf: Settings,
-    spec: ModelSpec,
-    names: Mapping[str, str],
-    tensors: Mapping[str, Tensor],
+def _of_folder(
+    family: Family, gguf: Settings, spec: ModelSpec, stored: Standard, checkpoint: Checkpoint
 ) -> Drafts:
-    """Translate the `tensors` that `names` lists, as `standard_names` gives them.
-
-    Raises:
-        SourceError: If they are not whole draft layers of this model.
-    """
-    first, added = len(spec.layers), len(set(map(_layer_number, names)))
-    attending = [layer for layer in spec.layers if isinstance(layer.mixer, Attention)]
-    if not attending:
-        raise SourceError("The model has no attention layer to compare them with.")
-    spec = replace(spec, layers=(*spec.layers, *attending[-1:] * added))
+    """Raises unless its draft tensors form whole layers of this model."""
+    first = len(spec.layers)
+    names = _standard_names(stored.own_names, stored.beside, first)
+    # MLX has no draft layers, so there is no telling whether a script has shifted their norms too.
+    if not names or has_shifted_norms(stored.tensors, checkpoint.container):
+        return Drafts()
+    layer, added = _layer(spec), len(set(map(_layer_number, names)))
+    spec = replace(spec, layers=(*spec.layers, *[layer] * added))
     rules = (*family.rules, *family.draft_rules, *EXPERT_STACKS)
-    translator = Translator(rules, {name: tensors[own] for name, own in names.items()}, {})
+    tensors = {name: checkpoint.tensors[own] for name, own in names.items()}
+    translator = Translator(rules, tensors, {})
     found = {}
     for number in range(first, first + added):
-        for short_name, expected in _expected(spec).items():
+        for short_name, expected in _expected(layer, spec.vocab_size).items():
             name = in_layer(number, short_name)
             tensor, missing = translator.translate(name, expected, spec)
             if tensor is not None:
@@ -109,7 +133,26 @@ def translated(
                 raise SourceError(f"There is nothing for {name!r}, such as {missing[0]!r}.")
     if unused := translator.unused():
         raise SourceError(f"Tensor {names[unused[0]]!r} has no place in them.")
-    return Drafts(_keys(gguf, first, added), found, set(names.values()))
+    return Drafts(found, layer, _keys(gguf, first, added), set(names.values()))
+
+
+def _of_gguf(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Drafts:
+    """Raises unless the first is whole. `tensors` are `standardized`, so any rotation is undone."""
+    number = len(spec.layers)
+    if not (left := {name for name in in_draft_layers(tensors) if layer_of(name) == number}):
+        return Drafts()
+    layer, found = _layer(spec), {}
+    if layer.routed is not None:  # converters fuse gate and up rows a layer at a time
+        is_fused = in_layer(number, "ffn_gate_up_exps.weight") in left
+        layer = replace(layer, routed=replace(layer.routed, fused=is_fused))
+    for short_name, expected in _expected(layer, spec.vocab_size).items():
+        if (name := in_layer(number, short_name)) in left:
+            found[name] = tensors[name].reshaped(expected.shape)
+        elif expected.required:
+            raise SourceError(f"Tensor {name!r} is missing.")
+    if unused := [name for name in left - found.keys() if not name.endswith(".input_scale")]:
+        raise SourceError(f"Tensor {min(unused)!r} has no place in them.")
+    return Drafts(found, layer)
 
 
 def _layer_number(name: str) -> int:
@@ -117,18 +160,21 @@ def _layer_number(name: str) -> int:
     return int(match[1]) if match else -1
 
 
-def _expected(spec: ModelSpec) -> TensorSpecs:
-    """The tensors of a draft layer that is otherwise like the last of `spec`."""
-    width = spec.width
-    table = TensorSpec((spec.vocab_size, width), is_matrix=True, required=False)
-    tensors = expected_in_layer(spec.layers[-1])
-    tensors |= norm("nextn.enorm", width) | norm("nextn.hnorm", width)
-    return tensors | {
-        "nextn.eh_proj.weight": TensorSpec((width, 2 * width), is_matrix=True),
-        # Without these, it uses the model's own.
-        "nextn.embed_tokens.weight": table,
-        "nextn.shared_head_head.weight": table,
-        "nextn.shared_head_norm.weight": TensorSpec((width,), required=False),
+def _layer(spec: ModelSpec) -> LayerSpec:
+    """A draft layer is like the model's last layer with attention."""
+    attending = [layer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+    if not attending:
+        raise SourceError("The model has no attention layer to compare them with.")
+    return replace(attending[-1], is_draft=True)
+
+
+def _expected(layer: LayerSpec, vocab_size: int) -> TensorSpecs:
+    table = TensorSpec((vocab_size, layer.width), is_matrix=True, required=False)
+    return expected_in_layer(layer) | {
+        f"{OWN_EMBEDDING}.weight": table,
+        f"{OWN_HEAD}.weight": table,
+        f"{OWN_HEAD}.scale": TensorSpec((1,), required=False),
+        f"{OWN_NORM}.weight": TensorSpec((layer.width,), required=False),
     }
 
 
