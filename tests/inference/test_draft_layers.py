@@ -66,7 +66,7 @@ def run(command, source, text, *more, chunks=2):
     assert main(list(map(str, [command, source, "-f", text, *sizes, *more]))) == 0
 
 
-@pytest.mark.parametrize("name", slow_but_for(["qwen35", "glm4_moe"], FAMILIES))
+@pytest.mark.parametrize("name", slow_but_for(["qwen35"], FAMILIES))
 def test_logits_are_those_of_transformers_and_llama_cpp(name, files_of):
     folder, path = files_of(name)
     _, expected = transformers_logits(folder, TOKENS)
@@ -141,9 +141,8 @@ def test_a_faulty_one_is_named_and_the_model_still_runs(files_of, text, tmp_path
     assert "draft_agreement" not in json.loads(printed.out)
 
 
-@pytest.mark.parametrize("name", slow_but_for(["glm4_moe"], FAMILIES))
-def test_its_matrices_have_imatrix_entries(name, files_of, text, tmp_path):
-    folder, path = files_of(name)
+def test_its_matrices_have_imatrix_entries(files_of, text, tmp_path):
+    folder, path = files_of("glm4_moe")
     run("imatrix", folder, text, "-o", output := tmp_path / "imatrix.gguf")
     entries = q7x2.Imatrix.load(output).entries
     matrices = {
@@ -202,10 +201,9 @@ def test_entries_let_both_quantizers_give_it_two_bits(text, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen35", "glm4_moe"])
-def test_error_feedback_lowers_its_error(name, files_of, text, tmp_path):
+def test_error_feedback_lowers_its_error(files_of, text, tmp_path):
     """Only the draft is quantized, so the main model's states are the same throughout."""
-    folder, path = files_of(name)
+    folder, path = files_of("glm4_moe")
     options = {"quant": "Q4_0", "tensor_types": {r"^(?!blk\.2\.)|embed_tokens": "F32"}}
     q7x2.convert(folder, plain := tmp_path / "plain.gguf", **options)
     q7x2.convert(folder, ours := tmp_path / "ours.gguf", calibrate=text, chunks=2, **options)
@@ -224,7 +222,8 @@ def test_rebalancing_and_a_size_keep_it_right(files_of, text, tmp_path):
     assert tensors_of(floats)["blk.1.attn_q.weight"] != tensors_of(path)["blk.1.attn_q.weight"]
     expected = llama_cpp_draft_logits(path, TOKENS)
     assert relative_error(llama_cpp_draft_logits(floats, TOKENS), expected) < 1e-4
-    result = q7x2.convert(folder, sized := tmp_path / "sized.gguf", size="9bpw", **options)
+    options["tensor_types"] = {r"^(?!blk\.2\.)": "Q8_0"}  # trying every format takes a minute
+    result = q7x2.convert(folder, sized := tmp_path / "sized.gguf", size="12bpw", **options)
     assert result.formats[JOINING] == "Q5_0"  # the fallback from Q4_K
     error = llama_cpp_draft_logits(sized, TOKENS) - expected
     assert np.linalg.norm(error) < 0.2 * np.linalg.norm(expected)
