@@ -171,9 +171,14 @@ def _check_messages(messages: list[Any]) -> None:
         raise ArgumentError('"messages" is empty.')
     for index, message in enumerate(messages):
         match message:
-            case {"role": str(), "content": str() | list()} | {"role": str(), "tool_calls": list()}:
-                continue
-        raise ArgumentError(f'messages[{index}] must be an object with a "role" and a "content".')
+            case {"role": str(role), "content": str() | list()} | {
+                "role": str(role),
+                "tool_calls": list(),
+            }:
+                if not role.isidentifier():
+                    raise ArgumentError(f"The role of messages[{index}] is no word: {role!r:.40}.")
+            case _:
+                raise ArgumentError(f'messages[{index}] needs a "role" and a "content".')
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:

@@ -93,6 +93,7 @@ BAD = {
     '{"prompt": "Hi"': "not valid JSON at column 16",
     '["Hi"]': "must hold a JSON object",
     '{"text": "Hi"}': 'either "prompt" or "messages"',
+    '{"messages": [{"role": "user ", "content": "Hi"}]}': "no word: 'user '",
     '{"prompt": [1, 2]}': '"prompt" must be a str',
     '{"messages": []}': "message",
     '{"messages": ["Hi"]}': "message",
