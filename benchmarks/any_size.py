@@ -1,6 +1,6 @@
 """Peak memory of the commands that run a model, against its depth, experts, vocabulary and width.
 
-    python -m benchmarks.any_size depth experts vocabulary layer --work runs
+    python -m benchmarks.any_size depth experts vocabulary ngrams layer --work runs
 
 Each run is a whole process on a synthetic BF16 file, with an empty compilation cache. Memory is the
 peak of Linux's RssAnon. That leaves out mapped files, which the system drops when it needs room.
@@ -46,6 +46,23 @@ ROUTED = SMALL | {
     "num_experts_per_tok": 4,
 }
 ONE_LAYER = CONFIGS["llama-3-8b"] | {"num_hidden_layers": 1, "vocab_size": 4096}
+NGRAMS = CONFIGS["qwen3.8-flash-next-4-layers"] | {
+    "vocab_size": 4096,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "hidden_size": 256,
+    "num_attention_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "hc_lowrank": 64,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 4,  # of two lengths, each with rows of 32 values in BF16
+    "eos_token_id": 0,
+}
 
 # MODEL, TEXT and OUT stand for files.
 COMMANDS = {
@@ -68,6 +85,13 @@ STUDIES = {
     "vocabulary": (
         {f"{n:,} tokens": SMALL | {"vocab_size": n} for n in (4096, 262144)},
         ["eval --reference", "--size"],
+    ),
+    "ngrams": (
+        {
+            f"{n * 512 / 1e9:.1f} GB of n-grams": NGRAMS | {"ngram_vocab_size_base": n}
+            for n in (1000, 8_000_000)
+        },
+        ["--calibrate"],
     ),
     "layer": ({"One layer of Llama-3-8B": ONE_LAYER}, ["--calibrate"]),
 }

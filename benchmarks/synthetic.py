@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from q7x2.conversion.write import write_files
 from q7x2.io.container import TensorInfo
-from q7x2.io.gguf.writer import plan_shards, save_gguf
+from q7x2.io.gguf.writer import plan_shards
+from q7x2.io.names import NGRAM_TABLE
 from q7x2.io.settings import Settings
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import Slabs, Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.families import family_of_config
 from q7x2.models.recipes import choose_formats
@@ -76,6 +78,29 @@ CONFIGS = {
         "max_position_embeddings": 163840,
         "rope_scaling": _DEEPSEEK_YARN,
     },
+    "deepseek-v4-flash-4-layers": {  # of 43, with every kind. The defaults are its shapes too
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 4,
+        "compress_ratios": [0, 0, 4, 128],
+        "num_hash_layers": 2,
+    },
+    "qwen3.8-flash-next-4-layers": {  # of 48
+        "model_type": "qwen4_exp_text",
+        "num_hidden_layers": 4,
+        "hidden_size": 2560,
+        "num_attention_heads": 24,
+        "partial_rotary_factor": 0.25,
+        "linear_num_value_heads": 48,
+        "output_gate_type": "sigmoid",
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "indexer_n_heads": 4,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "eos_token_id": 248044,
+    },
 }
 
 
@@ -107,7 +132,18 @@ def random_model(config, recipe, **choices):
         name: random_tensor(chosen[name].format, each.shape) if each.is_matrix else floats[name]
         for name, each in wanted.items()
     }
+    if spec.ngrams:
+        tensors[NGRAM_TABLE] = _repeated_row(tensors[NGRAM_TABLE].format, spec.ngrams.table_shape)
     return metadata, spec, tensors
+
+
+def _repeated_row(format, shape):
+    """A table of any size in no memory."""
+    row = random_tensor(format, (1, shape[1])).blocks()
+    rows = np.broadcast_to(row, (shape[0], row.shape[1]))
+    slabs = partial(np.array_split, rows, shape[0] // 65536 + 1)
+    blocks = Slabs(lambda: rows, lambda: map(np.ascontiguousarray, slabs()))
+    return Tensor.from_blocks(format, shape, blocks, (format,))
 
 
 def write_model(path, config, recipe, tokenizer_keys, **choices):
@@ -115,7 +151,7 @@ def write_model(path, config, recipe, tokenizer_keys, **choices):
     metadata, spec, tensors = random_model(config, recipe, **choices)
     infos = [TensorInfo(name, tensor.format, tensor.shape) for name, tensor in tensors.items()]
     shards = plan_shards(path, metadata | tokenizer_keys, infos)
-    save_gguf(shards, (tensor.blocks() for tensor in tensors.values()))
+    write_files(shards, tensors)
     return spec
 
 

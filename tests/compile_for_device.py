@@ -46,6 +46,8 @@ MODELS = {  # the recipe, the kinds of layer, and the most launches a layer
     # To keep CI short, only these models' decode step is compiled, in a recipe of few formats.
     "granite-4.0-h-small": ("Q4_0", 1, {"decode": 80}),
     "deepseek-v3-11-layers": ("Q4_0", 1, {"decode": 80}),
+    "qwen3.8-flash-next-4-layers": ("Q4_0", 1, {"decode": 120}),
+    "deepseek-v4-flash-4-layers": ("Q4_0", 1, {"decode": 300}),
 }
 MOST_INSTRUCTIONS = {  # a weight
     3.5: "Q4_0 Q4_K Q8_0",
@@ -132,6 +134,8 @@ def faults(name, device):
                 yield f"{name}: the launches or decisions of {work}"
             if work == "decode" and widens_cache(program.as_text(), model):
                 yield f"{name}: {work} widens the cache"
+            if model.spec.ngrams and holds_table(program.as_text(), model):
+                yield f"{name}: {work} has the n-gram table on the device, or calls the host twice"
             if work != "decode" and multiplies_in_xla(program.as_text()):
                 yield f"{name}: {work} stores a decoded matrix or scores"
             if work == "burst" and stores_a_matrix(program.as_text(), model):
@@ -149,9 +153,18 @@ def faults(name, device):
 def widens_cache(text, model):
     """Whether a float32 buffer has the shape of a layer's cached keys or values."""
     mixers = [layer.mixer for layer in model.spec.layers if any(layer.mixer.head_counts)]
-    attention = mixer_for(mixers[-1]).spec
-    wanted = sorted(n for n in (attention.kv_heads, attention.head_dim, DEPTH) if n > 1)
-    return any(sorted(n for n in shape if n > 1) == wanted for shape in float_buffers(text, "f32"))
+    pools = [pool for mixer in mixers for pool in mixer.entry_shapes().values()]
+    wanted = [sorted((DEPTH // block, width)) for block, width in pools]
+    if not pools:
+        attention = mixer_for(mixers[-1]).spec
+        wanted = [sorted(n for n in (attention.kv_heads, attention.head_dim, DEPTH) if n > 1)]
+    return any(sorted(n for n in shape if n > 1) in wanted for shape in float_buffers(text, "f32"))
+
+
+def holds_table(text, model):
+    """Whether any array is as long as the n-gram table, or there is not just one host callback."""
+    rows, _ = model.spec.ngrams.table_shape
+    return str(rows) in text or len(re.findall(r'custom_call_target="\w*callback', text)) != 1
 
 
 def multiplies_in_xla(text):

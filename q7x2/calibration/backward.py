@@ -23,6 +23,7 @@ from q7x2.inference.streaming import LayerWeights, StreamedModel, embed_rows
 from q7x2.io.names import in_layer
 from q7x2.io.progress import progress_bar
 from q7x2.models.layers.head import head
+from q7x2.models.mixers.base import PICKS
 from q7x2.models.spec import ModelSpec
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
@@ -211,6 +212,7 @@ def _layer(layer: BoundLayer, given: LayerInput, gradient: Any) -> Any:
 
     def run(request: Request, given: LayerInput) -> tuple[Any, Taps]:
         x, entries, taps = layer(request, given)
+        entries.pop(PICKS, None)
         return (x, entries, layer.spec.routed and Routing.of(taps)[:2]), taps
 
     inputs, gradients, (at_input,) = pulled_back(run, (given,), lambda _: gradient)

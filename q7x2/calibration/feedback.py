@@ -21,7 +21,7 @@ from q7x2.inference.batches import Batch, scratch_array
 from q7x2.inference.parts import ALL_EXPERTS, Names, Part
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import EXPERTS_SUFFIX, layer_of, split_layer
+from q7x2.io.names import EXPERTS_SUFFIX, in_indexer, layer_of, split_layer
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import SavedSteps
 from q7x2.io.tensor import SLAB_WEIGHTS, Tensor, slice_reader
@@ -306,6 +306,7 @@ def quantize_layers(
         for name in wanted
         if for_gradients
         and layer_of(name) is not None
+        and not in_indexer(name)
         and plain[name].format in FEEDBACK_FORMATS
         and has_row_feedback(floats[name].shape)
     }

@@ -16,7 +16,7 @@ from q7x2.inference.batches import scratch_array
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor, slice_reader
-from q7x2.models.assemble import alike_layers, outer_tensors, weight_count
+from q7x2.models.assemble import alike_layers, outer_tensors, weight_count, with_host_table
 from q7x2.models.expected import expected_in_layer, expected_outside_layers
 from q7x2.models.recipes import is_quantizable
 from q7x2.models.spec import ModelSpec
@@ -49,6 +49,7 @@ def mapped_weights(model: StreamedModel, *, progress: bool = False) -> tuple[Sta
         for layer, members in alike_layers(spec, model.tensors):
             stacks = writer.stacks(list(members.values()), expected_in_layer(layer))
             layers |= dict(zip(members, stacks, strict=True))
+    outer = with_host_table(outer, spec, model.tensors)
     return outer, [layers[number] for number in sorted(layers)]
 
 

@@ -137,7 +137,7 @@ def links_in_layer(layer: LayerSpec, number: int) -> list[Link]:
     """The links of one layer, under full names."""
     links = []
     for norm, branch in branches(layer).items():
-        has_norm = not layer.norms_after and (layer.mixer_norm or norm == layer.ffn_norm)
+        has_norm = layer.norms_before_branches and (layer.mixer_norm or norm == layer.ffn_norm)
         if has_norm:  # otherwise the branch reads the stream itself
             links.append(Link(norm, branch.inputs, (1, 1, layer.width)))
         links += branch.links
@@ -152,7 +152,7 @@ def links_in_layer(layer: LayerSpec, number: int) -> list[Link]:
 
 def head_link(spec: ModelSpec) -> Link | None:
     """From the final norm to the head, if that matrix has no other use."""
-    if spec.tied or spec.encoder is not None or spec.pooling is not None:
+    if spec.tied or spec.encoder or spec.pooling or not spec.has_final_norm:
         return None
     return Link(spec.final_norm, ("output",), (1, 1, spec.width))
 
@@ -167,6 +167,7 @@ def can_rotate_stream(spec: ModelSpec) -> bool:
         layer.norm == "rms"
         and layer.mixer_norm
         and not (layer.norms_after or layer.post_norms or layer.side_width)
+        and not (layer.streams or layer.ngrams)
         and not (layer.dense and layer.routed)
         and layer.mixer.wiring() is not None
         for layer in spec.layers
@@ -212,7 +213,8 @@ def _routed(spec: Routed) -> Wiring:
 
 def _feed_forward(spec: Dense | Routed, inputs: tuple[str, ...], down: str) -> Wiring:
     """`down(activation(gate) * up)` is linear in the rows of `up`, the last of `inputs`."""
-    if not spec.gated or spec.activation == "clamped_silu":  # those rows then meet a nonlinearity
+    is_clamped = spec.limit or spec.activation == "clamped_silu"
+    if is_clamped or not spec.gated:  # those rows then meet a nonlinearity
         return Wiring(inputs, (down,))
     first_row = spec.width if spec.fused else 0
     return Wiring(inputs, (down,), (Link(inputs[-1], (down,), (1, 1, spec.width), first_row),))

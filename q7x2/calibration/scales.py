@@ -22,7 +22,7 @@ from q7x2.calibration.rebalancing import changed
 from q7x2.calibration.sensitivity import Fisher, adding_fisher, read_rows
 from q7x2.inference.batches import Batch
 from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import EXPERTS_SUFFIX, split_layer
+from q7x2.io.names import EXPERTS_SUFFIX, in_indexer, split_layer
 from q7x2.io.tensor import Tensor
 from q7x2.models.weights.tensor_spec import Link
 from q7x2.quants.quantizers.hessian import PANEL, RIDGE, cholesky
@@ -86,8 +86,9 @@ def _link_scales(
     costs: Mapping[str, np.ndarray],
     random: np.random.Generator,
 ) -> np.ndarray:
-    # A router is never quantized.
+    # A router is never quantized, and nothing tells what an indexer's errors cost.
     names = [f"{reader}.weight" for reader in link.readers if "ffn_gate_inp" not in reader]
+    names = [name for name in names if not in_indexer(name)]
     for name in names:
         check_gradient(link.readers[0], fishers[name].rows)
 

@@ -132,7 +132,7 @@ def sampling_bytes(spec: ModelSpec, texts: int, length: int) -> int:
 
 
 def _row_bytes(spec: ModelSpec, length: int) -> list[int]:
-    return [layer.mixer.cache_bytes(length, _STORAGE) for layer in spec.layers]
+    return [layer.cached.cache_bytes(length, _STORAGE) for layer in spec.layers]
 
 
 def _row_count(spec: ModelSpec, texts: int, length: int) -> int:
@@ -160,7 +160,7 @@ class _Writer(Engine):
         # These caches are of a model without layers. They say how stores are laid out.
         self._cache = init_cache(model.weightless, rows, length, dtype=_STORAGE)
         self._one_token = init_cache(model.weightless, rows, 1, dtype=_STORAGE, page_size=1)
-        self._mixers = [layer.mixer for layer in model.spec.layers]
+        self._mixers = [layer.cached for layer in model.spec.layers]
         held: Any = *mapped_weights(model, progress=progress), self._empty_stores(model.scratch)
         self._is_resident = sampling_bytes(model.spec, rows, length) <= _accelerator_bytes()
         outer, layers, self._stores = jax.device_put(held) if self._is_resident else held
@@ -202,13 +202,17 @@ class _Writer(Engine):
 
         XLA cannot write to a mapped file. So the mixer fills a store that has room for one token,
         which is copied into place. Where an array has the tokens' places, each row has a run of
-        them along one axis. Any other array is a state, and is replaced whole.
+        them along one axis. Any other array is a state, and is replaced whole. So is a pool
+        with an entry for each block of tokens.
         """
         mixer, store = self._mixers[number], self._stores[number]
         if self._is_resident:
             self._stores[number] = _updated(mixer, store, entries, self._cache)
             return
-        for name, new in jax.device_get(_updated(mixer, None, entries, self._one_token)).items():
+        changed = _updated(mixer, None, entries, self._one_token)
+        if pooled := tuple(name for name, (block, _) in mixer.entry_shapes().items() if block > 1):
+            changed |= _some_updated(mixer, pooled, store, entries, self._cache)
+        for name, new in jax.device_get(changed).items():
             places = tuple(
                 slice(None) if whole == rows else _places(self._lengths, whole // rows)
                 for whole, rows in zip(store[name].shape, new.shape, strict=True)
@@ -233,6 +237,13 @@ def _updated(spec: MixerSpec, store: Store | None, entries: Store, cache: Cache)
     mixer, stacked = mixer_for(spec), jax.tree.map(lambda leaf: leaf[None], entries)
     store = mixer.empty_store(1, cache) if store is None else store
     return mixer.updated(store, stacked, jnp.ones_like(cache.lengths), cache)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _some_updated(spec: MixerSpec, names: tuple[str, ...], *arguments: Any) -> Store:
+    """Only these arrays of `_updated`, so that the others are neither read nor copied."""
+    updated = _updated(spec, *arguments)
+    return {name: updated[name] for name in names}
 
 
 def _places(lengths: np.ndarray, capacity: int) -> np.ndarray:

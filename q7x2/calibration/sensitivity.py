@@ -21,7 +21,7 @@ from q7x2.calibration.backward import backward, check_gradient
 from q7x2.inference.batches import Batch
 from q7x2.inference.parts import Part, Rows, finish
 from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import EMBEDDING, HEAD
+from q7x2.io.names import EMBEDDING, HEAD, NGRAM_TABLE
 from q7x2.io.tensor import Tensor, slice_reader
 from q7x2.quants.codec import decode_in_pieces
 from q7x2.quants.products.floats import matmul
@@ -30,6 +30,7 @@ from q7x2.quants.quantizers import encode
 # Each format is tried on a sample of each tensor, as quantizing all of it that often is slow.
 TRIAL_WEIGHTS = 1 << 15
 LEAST_TRIAL_ROWS = 16  # so that a very wide matrix is not judged by a row or two
+NGRAM_ROWS = 4096  # of an n-gram table stand for all, since a hash fills them alike
 
 
 class Fisher(NamedTuple):
@@ -102,7 +103,20 @@ def adding_fisher(totals: dict[str, Fisher], model: StreamedModel, part: Part) -
                     shapes = ((*(leading or [1]), size) for size in (height, width))
                     totals[name] = Fisher(*(np.zeros(shape, np.float32) for shape in shapes))
                 _add(totals[name], part, x, rows.gradients[projection])
+        if (
+            part.prefix
+            and (gradient := rows.gradients.get(NGRAM_TABLE.removesuffix(".weight"))) is not None
+        ):
+            _add_ngrams(totals, model.tensors[NGRAM_TABLE].shape, np.asarray(gradient))
         yield rows
+
+
+def _add_ngrams(totals: dict[str, Fisher], shape: tuple[int, ...], gradient: np.ndarray) -> None:
+    """The table is too large for a sum for each row, so its first rows share the total evenly."""
+    count, columns = min(shape[0], NGRAM_ROWS), np.square(gradient).reshape(1, -1, shape[1]).sum(1)
+    rows = np.full((1, count), columns.sum() / count)
+    earlier = totals.get(NGRAM_TABLE, Fisher(0 * rows, 0 * columns))
+    totals[NGRAM_TABLE] = Fisher(earlier.rows + rows, earlier.columns + columns)
 
 
 def _add(total: Fisher, part: Part, x: Array, gradient: Array) -> None:

@@ -20,7 +20,7 @@ from q7x2.io.gguf.reader import plain_value
 from q7x2.io.names import EMBEDDING, GGML, HEAD
 from q7x2.io.paths import StrPath
 from q7x2.io.sources import PEFT_CONFIG
-from q7x2.io.spellings import has_shifted_norms, is_beside
+from q7x2.io.spellings import gguf_tensors, has_shifted_norms, is_beside
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import merged
 from q7x2.lora.files import peft_factors
@@ -149,7 +149,7 @@ def _of_gguf(source: Source) -> Contents:
     if is_imatrix(container.metadata) or not container.tensors:
         raise SourceError(f"{container.origin} holds no weights. Give a model as the source.")
     metadata = ollama.keys(container.typed_metadata, container.tensors)
-    tensors = ollama.tensors(container.metadata, source.checkpoint.tensors)
+    tensors = gguf_tensors(container.metadata, source.checkpoint.tensors)
     if EMBEDDING in tensors and (beside := list(filter(is_beside, tensors))):
         notes.append(
             f"{len(beside)} tensors, such as {beside[0]!r}, belong to a tower or a draft model. "

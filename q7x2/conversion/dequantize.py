@@ -133,7 +133,8 @@ def write_folder(
     config = config_of(family, bindings.settings, spec, bindings.tensors)
     config |= {"dtype": dtype, "torch_dtype": dtype}
     text_config = config.get("text_config", config)
-    text_config |= _token_ids(opened.container)
+    # Where the model's own config has an id, as for the end of an n-gram, that one must stay.
+    text_config |= _token_ids(opened.container) | text_config
     body, weights = pooling.weight_files(spec.pooling, bindings.tensors)
     weights["model.safetensors"] = restored(config, spec, body)
 

@@ -33,7 +33,7 @@ from q7x2.io.hub import cache_folder
 from q7x2.io.names import EXPERTS_SUFFIX
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.sources import is_mmproj
-from q7x2.io.tensor import Tensor
+from q7x2.io.tensor import STREAMED_WEIGHTS, Slabs, Tensor
 from q7x2.models.expected import expected_in_layer, expected_tensors
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.quants.formats import get_format
@@ -95,6 +95,8 @@ def _compiling(inputs: Inputs, plan: Plan) -> float:
 
 def _held(name: str, source: Tensor, new: Tensor) -> int:
     """The bytes in memory while one tensor is written: before its change of format, and after."""
+    if isinstance(new.read_blocks, Slabs):
+        return 2 * _FLOAT * STREAMED_WEIGHTS
     after = byte_count(name, new.format, new.shape)
     is_mapped = isinstance(
         getattr(source.read_blocks or source.read, "__self__", None), StoredTensor
@@ -117,7 +119,7 @@ def calibration_needs(
     """
     head = 2 * _FLOAT * min(spec.vocab_size * spec.width, SLAB_WEIGHTS)  # a slab, and its rounding
     memory = max(head + _PER_WIDTH * spec.width, *map(_rounding_bytes, set(spec.layers)))
-    state = CHUNK_TOKENS * spec.width * _FLOAT
+    state = CHUNK_TOKENS * spec.layers[0].stream_width * _FLOAT
     is_routed = any(layer.routed for layer in spec.layers)
     per_layer_inputs = CHUNK_TOKENS * len(spec.layers) * spec.side_width * _FLOAT
     disk = chunks * ((3 if is_routed else 1) * state + per_layer_inputs)

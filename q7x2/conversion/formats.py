@@ -19,7 +19,7 @@ from q7x2.conversion.sizes import byte_budget
 from q7x2.conversion.write import exact_size
 from q7x2.errors import ArgumentError, Notes
 from q7x2.io.gguf.layout import alignment_of, padded
-from q7x2.io.names import in_draft_layers, layer_of
+from q7x2.io.names import in_draft_layers, in_indexer, layer_of
 from q7x2.io.paths import without_folder
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.models.recipes import (
@@ -174,6 +174,8 @@ def _formats_for_size(
         allowed[name] = (*smaller, GRID_FORMAT)
     for name in in_draft_layers(allowed):  # they never run, so fewer bits would seem to be free
         allowed[name] = (fallback(DRAFT_FORMAT, tensors[name].shape[-1]),)
+    for name in filter(in_indexer, allowed):  # nor does a gradient reach these
+        allowed[name] = allowed[name][-1:]
     for name, format in _pinned_formats(tensors, options).items():
         allowed[name] = (format,)
     smallest = {name: formats[0] for name, formats in allowed.items()}

@@ -20,6 +20,7 @@ _WITHOUT_SCALE = (
     *("token_embd", "per_layer_token_embd", "per_layer_model_proj"),
     *("inp_gate", "proj", "ssm_ba", "in_proj", "out_proj"),
     *("attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_v_b"),
+    *("attn_kv", "attn_output_a", "attn_output_b", "attn_compressor_kv", "attn_compressor_gate"),
 )
 
 GRID_FORMAT = "Q4_0"

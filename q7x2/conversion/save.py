@@ -19,7 +19,7 @@ from q7x2.io.container import TensorInfo
 from q7x2.io.gguf import rotations
 from q7x2.io.gguf.writer import plan_shards
 from q7x2.io.interrupts import keeping_interrupts
-from q7x2.io.names import HEAD
+from q7x2.io.names import HEAD, NGRAM_TABLE
 from q7x2.io.paths import StrPath
 from q7x2.io.tensor import Tensor, Values
 from q7x2.models.checks import check_model
@@ -102,7 +102,8 @@ def save(
 def _changed_tensors(model: Model, bindings: Bindings[ModelSpec]) -> dict[str, Tensor]:
     """Those of the model's tensors that are not as in its source. Each is read again to write."""
     names = model.tensors()
-    has_same_tensors = names.keys() - {HEAD} == bindings.tensors.keys() - {HEAD}
+    apart = {HEAD, NGRAM_TABLE} if model.spec.ngrams else {HEAD}
+    has_same_tensors = names.keys() - apart == bindings.tensors.keys() - apart
     if replace(bindings.spec, tied=model.spec.tied) != model.spec or not has_same_tensors:
         raise ArgumentError(
             f"{bindings.origin} is not this model's source: its settings or tensors are others."

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from q7x2.errors import ArgumentError
-from q7x2.io.container import TensorInfo
+from q7x2.io.container import TensorData, TensorInfo
 from q7x2.io.gguf.writer import Shard, gguf_size, plan_shards, save_gguf
 from q7x2.io.paths import StrPath
 from q7x2.io.progress import progress_bar
-from q7x2.io.tensor import FLOAT_FORMATS, Tensor
+from q7x2.io.tensor import FLOAT_FORMATS, Slabs, Tensor
 from q7x2.models.recipes import writing_order
 from q7x2.quants.formats.table import DTYPES
 from q7x2.source import Source
@@ -109,14 +110,18 @@ def write_files(
     infos = [info for shard in shards for info in shard.infos]
     with progress_bar("Converting", _weight_count(infos), "weights", progress) as bar:
 
-        def read(info: TensorInfo) -> np.ndarray:
-            blocks = tensors[info.name].blocks()
+        def checked(info: TensorInfo, blocks: np.ndarray) -> np.ndarray:
             if info.format in FLOAT_FORMATS:
                 _check_finite(blocks, info)
-            bar.update(math.prod(info.shape))
+            bar.update(math.prod(info.shape) * blocks.nbytes // max(info.nbytes, 1))
             return blocks
 
-        def arrays() -> Iterator[np.ndarray]:
+        def read(info: TensorInfo) -> TensorData:
+            if isinstance(slabs := tensors[info.name].read_blocks, Slabs):
+                return map(partial(checked, info), slabs.in_turn())
+            return checked(info, tensors[info.name].blocks())
+
+        def arrays() -> Iterator[TensorData]:
             yield from map(read, infos)
             if source is not None:
                 source.check_unchanged()

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from q7x2.arguments import as_list
 from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import in_layer, split_layer
+from q7x2.io.names import NGRAM_TABLE, in_layer, split_layer
 from q7x2.io.paths import StrPath
 from q7x2.io.tensor import Tensor
 from q7x2.lora.adapter import Adapter, with_adapter
@@ -124,6 +124,8 @@ def weights_of(
     whole, factors = adapter.split(base.tensors) if adapter else (None, None)
     spec, stored = with_adapter(base.spec, base.tensors, whole)
     tensors, kept = dict(stored), matching(spared, stored)
+    if spec.ngrams:  # it stays in its file
+        kept.append(NGRAM_TABLE)
     if whole is not None:  # rounding a sum to its old codes would undo a DoRA's small change
         kept += [
             name for name in whole.whole if name in base.tensors and base.tensors[name].is_quantized

@@ -43,10 +43,12 @@ from q7x2.models.layers.feed_forward import EXPERTS_SUM, dense
 from q7x2.models.layers.inputs import Overrides, positions_of
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers import MixerSpec, mixer_for
+from q7x2.models.mixers.base import PICKS
 from q7x2.models.pages import Store
 from q7x2.models.spec import Dense, LayerSpec, Routed
 from q7x2.models.taps import Request, Site, Taps
 from q7x2.models.weights.banks import Stack
+from q7x2.models.weights.host_table import HostTable
 
 LEAST_ROWS = 64  # in a batch
 
@@ -90,31 +92,36 @@ class BoundLayer:
     overrides: Overrides
     past: Past | None
     spec: LayerSpec = static()
+    tokens: Any = None  # for a layer that `needs_model`, as are the next two
+    picks: Any = None
+    table: HostTable | None = static(default=None)
 
     def __call__(
         self, request: Request, given: LayerInput, after_mixer: bool = False
     ) -> tuple[Array, Store, Taps]:
-        """It gives KV entries only for a cache, or for a later layer that shares them."""
+        """It gives KV entries only for a cache or a later layer, and any picks that it lends."""
         stack, past, length = self.stack, self.past, given.x.shape[1]
         if given.experts_sum is not None:
             stack = replace(stack, arrays={**stack.arrays, EXPERTS_SUM: given.experts_sum[None]})
         cache = None if past is None else past.cache
+        positions = positions_of(
+            [self.spec], self.outer_arrays, length, self.lengths, cache, self.overrides
+        )
         x, entries, taps = block(
             self.spec,
             stack,
             0 if self.index is None else self.index,
             given.x,
-            positions_of(
-                [self.spec], self.outer_arrays, length, self.lengths, cache, self.overrides
-            ),
+            positions if self.tokens is None else positions.of_tokens(self.tokens, self.table),
             request,
             past=past and mixer_for(past.owner).view(past.store, 0, past.cache),
             shared_kv=given.shared_kv,
             per_layer_input=given.per_layer_input,
+            picks=self.picks,
             after_mixer=after_mixer,
         )
         is_needed = past is not None or self.spec.mixer.lends is not None
-        return x, entries if is_needed else {}, taps
+        return x, {name: entries[name] for name in entries if is_needed or name == PICKS}, taps
 
 
 class Routing(NamedTuple):
@@ -192,7 +199,7 @@ class Runner:
     Each layer's weights are an argument, so they may differ from those of `model`.
 
     Attributes:
-        states: Each batch's input to the next layer, `[B, T, width]`.
+        states: Each batch's input to the next layer, `[B, T, stream_width]`.
         per_layer_inputs: Each batch's per-layer embeddings, `[B, T, layers, side_width]`, if any.
         shared_kv: The keys and values that later layers will use, by the layer that made them.
     """
@@ -204,6 +211,8 @@ class Runner:
         self.tokens = sum(batch.tokens for batch in batches)
         self.states, self.per_layer_inputs = self.new_values(), self.new_values()
         self.shared_kv: dict[int, TokenValues] = defaultdict(partial(model.new_values, batches))
+        self._picks: dict[int, TokenValues] = defaultdict(partial(model.new_values, batches))
+        self._picked: set[tuple[int, int]] = set()  # the layers and batches that `_picks` has
         for number, embedded in enumerate(model.embed(batches)):
             self.states[number], self.per_layer_inputs[number] = embedded
 
@@ -211,7 +220,7 @@ class Runner:
         """Run all the model's layers. Only the states are kept."""
         for weights in self.model.layers(after_layer):
             self.advance(weights)
-        del self.per_layer_inputs, self.shared_kv
+        del self.per_layer_inputs, self.shared_kv, self._picks
         return self
 
     def advance(self, weights: LayerWeights) -> None:
@@ -253,6 +262,9 @@ class Runner:
             self._caches.past(weights.number) if self._caches else None,
             weights.spec,
         )
+        if weights.spec.needs_model:
+            picks, table = self._lent_picks(weights, number), self.model.outer.table
+            layer = replace(layer, tokens=batch.ids, picks=picks, table=table)
         own, owner, experts_sum = embedded.view(number), weights.spec.mixer.borrows, None
         if weights.experts is not None:
             experts_sum = zero_experts(weights.spec, *x.shape[:2]) if sums is None else sums[number]
@@ -268,6 +280,11 @@ class Runner:
         for expert in range(len(experts.loads)):
             finish(experts.forward(expert, sums, watch=False))
         return experts, sums
+
+    def _lent_picks(self, weights: LayerWeights, number: int) -> Any:
+        """The picks that a layer borrows. A batch of short texts has none."""
+        lenders = [at for at in self._picks if at < weights.number and (at, number) in self._picked]
+        return self._picks[max(lenders)][number] if lenders else None
 
     def _parts(self, weights: LayerWeights, watch: bool, moves: bool) -> Iterator[Part]:
         prefix, routing, known = in_layer(weights.number), self.new_values(), None
@@ -304,6 +321,9 @@ class Runner:
             inputs, routing[number], moved = _run(watch, moves, *self.bound(weights, number, sums))
             if moves:
                 self.states[number], entries = moved
+                if PICKS in entries:
+                    self._picks[weights.number][number] = entries.pop(PICKS)
+                    self._picked.add((weights.number, number))
                 if weights.spec.mixer.lends is not None:
                     self.shared_kv[weights.number][number] = entries
                 if self._caches is not None:
@@ -351,7 +371,7 @@ def _expert(
 ) -> tuple[Array, Taps]:
     """An expert is a dense feed-forward. Its output `[rows, width]` is weighted by `shares`."""
     scope = Scope(stack, 0, jnp.arange(len(x))[None] < count, 0.0, request)
-    one = Dense(spec.width, spec.activation, spec.fused, spec.gated)
+    one = Dense(spec.width, spec.activation, spec.fused, spec.gated, spec.limit)
     y = dense(one, scope, x[None], EXPERTS_SUFFIX)
     taps = OrderedDict((_stored_name(spec, name), site) for name, site in scope.taps.items())
     return y[0].astype(jnp.float32) * shares[:, None], taps

@@ -23,9 +23,9 @@ from q7x2.inference.parts import WATCHING, Activations, inputs_of
 from q7x2.io.names import EMBEDDING, EXPERTS_SUFFIX, HEAD, in_layer
 from q7x2.io.tensor import SliceReader, Tensor, slice_reader
 from q7x2.meshes import constrained, on_auto_axes
-from q7x2.models.assemble import layer_tensors, outer_tensors
+from q7x2.models.assemble import layer_tensors, outer_tensors, with_host_table
 from q7x2.models.checks import check_model
-from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
+from q7x2.models.expected import device_tensors, expected_in_layer, expected_outside_layers
 from q7x2.models.layers.head import head
 from q7x2.models.layers.inputs import embed
 from q7x2.models.model import Model, stacks_of
@@ -176,7 +176,7 @@ class StreamedModel(LayerwiseModel):
 
     @property
     def matrices(self) -> list[str]:
-        return [name for name, each in expected_tensors(self.spec).items() if each.is_matrix]
+        return [name for name, each in device_tensors(self.spec).items() if each.is_matrix]
 
     @property
     def head_matrices(self) -> dict[str, str]:
@@ -204,7 +204,8 @@ class StreamedModel(LayerwiseModel):
     def outer(self) -> Stack:
         large = [f"{name}.weight" for name in (*TABLES, "output")]
         small = {k: x for k, x in outer_tensors(self.spec, self.tensors).items() if k not in large}
-        return self._stack(small, expected_outside_layers(self.spec))
+        outer = self._stack(small, expected_outside_layers(self.spec))
+        return with_host_table(outer, self.spec, self.tensors)
 
     def embed(self, batches: Sequence[Batch]) -> Iterator[Embedded]:
         for batch, rows in zip(batches, self.table_rows(batches), strict=True):
@@ -212,7 +213,8 @@ class StreamedModel(LayerwiseModel):
 
     def table_rows(self, batches: Sequence[Batch]) -> Iterator[dict[str, np.ndarray]]:
         """For each batch, only those rows of the `TABLES` that its tokens look up."""
-        tables = {name: self.tensors.get(f"{name}.weight") for name in TABLES}
+        outside = outer_tensors(self.spec, self.tensors)
+        tables = {name: outside.get(f"{name}.weight") for name in TABLES}
         readers = {name: slice_reader(table) for name, table in tables.items() if table}
         return (
             {name: read(each.ids.ravel()) for name, read in readers.items()} for each in batches

@@ -295,11 +295,14 @@ def check_names(infos: Sequence[TensorInfo]) -> None:
             raise ArgumentError(f"Tensor {name!r} is declared {count} times. Names must differ.")
 
 
+TensorData = np.ndarray | Iterator[np.ndarray]  # a tensor, or a matrix's runs of rows in turn
+
+
 def write_tensors(
     stream: BinaryIO,
     header: bytes,
     infos: Sequence[TensorInfo],
-    data: Iterable[np.ndarray],
+    data: Iterable[TensorData],
     alignment: int = 1,
 ) -> None:
     """Write `header`, then an array from `data` for each of `infos`, padded to `alignment`."""
@@ -307,12 +310,25 @@ def write_tensors(
     _write_all(stream, header)
     for info in infos:
         # No variable holds the array, so it is freed before the next one is computed.
-        _write_all(stream, _checked_bytes(info, next(arrays, None)))
+        _write_tensor(stream, info, next(arrays, None))
         _write_all(stream, bytes(-info.nbytes % alignment))
     check_finished(arrays)
 
 
-def check_finished(arrays: Iterator[np.ndarray]) -> None:
+def _write_tensor(stream: BinaryIO, info: TensorInfo, data: TensorData | None) -> None:
+    if not isinstance(data, Iterator):
+        _write_all(stream, _checked_bytes(info, data))
+        return
+    rows = 0
+    for slab in data:
+        part = TensorInfo(info.name, info.format, (len(slab), *info.shape[1:]))
+        _write_all(stream, _checked_bytes(part, slab))
+        rows += len(slab)
+    if rows != info.shape[0]:
+        raise ArgumentError(f"Tensor {info.name!r} has {rows:,} of its {info.shape[0]:,} rows.")
+
+
+def check_finished(arrays: Iterator[TensorData]) -> None:
     """Refuse arrays that are left over after the last declared tensor."""
     if next(arrays, None) is not None:
         raise ArgumentError("The data has more arrays than tensors were declared.")

@@ -62,11 +62,12 @@ MODEL_CONFIG = Keys(
         # Implied by other keys, or by the tensors' shapes, which are checked
         *("qk_head_dim", "mamba_d_head", "_sliding_window_pattern", "vocab_size_per_layer_input"),
         *("out_hidden_size", "num_mtp_layers", "num_nextn_predict_layers", "expand"),
-        "mtp_layers_block_type",
+        *("mtp_layers_block_type", "split_ngram_parts", "number_of_conv_states"),
         # The tokenizer gives these by their names
         *("image_token_id", "image_token_index", "boi_token_id", "boi_token_index", "eoi_token_id"),
         *("eoi_token_index", "vision_start_token_id", "vision_end_token_id", "_pad_token_id"),
-        *("cls_token_id", "sep_token_id"),
+        *("cls_token_id", "sep_token_id", "image_start_token_id", "image_end_token_id"),
+        *("video_start_token_id", "video_end_token_id"),
         "decoder_bias",  # of the head that predicts masked tokens
         # Of parts that q7x2 does not run: video, audio, and some families' towers
         *("video_token_id", "audio_config", "audio_token_id", "boa_token_id", "eoa_token_index"),

@@ -6,6 +6,9 @@ from collections.abc import Collection
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 DENSE, FIRST_DENSE = "dense_", 2  # sentence-transformers' Dense modules are `dense_2`, `dense_3`
 EXPERTS_SUFFIX = "_exps"
+NGRAM_TABLE = "per_layer_token_embd.weight"  # in a model with `Ngrams`
+BY_GROUP = "attn_output_a.weight"  # in a layer: a matrix for each group of heads
+ROUTES = "ffn_gate_tid2eid.weight"  # in a layer: the experts of each token id
 GGML = "tokenizer.ggml."  # the prefix of a vocabulary's keys
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)", re.DOTALL)
 
@@ -27,6 +30,11 @@ def split_layer(name: str) -> tuple[int | None, str]:
 def layer_of(name: str) -> int | None:
     """The number of the layer that `name` belongs to, or None."""
     return split_layer(name)[0]
+
+
+def in_indexer(name: str) -> bool:
+    """Whether a tensor is an indexer's. Its picks are discrete, so no gradient reaches it."""
+    return split_layer(name)[1].startswith("indexer")
 
 
 def in_draft_layers(names: Collection[str]) -> set[str]:

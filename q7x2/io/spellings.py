@@ -13,10 +13,12 @@ from typing import Any
 from q7x2.io import ollama
 from q7x2.io.container import Container
 from q7x2.io.gguf import rotations
+from q7x2.io.names import BY_GROUP
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
 
 _MODEL, _HEAD, SCORE = "model.", "lm_head.", "score."
+_BARE_HEAD = "head.weight"  # DeepSeek V4's
 # A path of modules with no number in it, which therefore does not lead into a layer.
 _PATH = r"(?:[A-Za-z_]\w*\.)*?"
 _IN_LAYERS = re.compile(rf"({_PATH})layers\.\d+\.")
@@ -67,7 +69,7 @@ def standardized(container: Container, tensors: dict[str, Tensor]) -> Standard:
     """`tensors` are the container's, with each quantized module as one. No value is read."""
     tensors = rotations.as_meant(container, tensors)
     if container.kind == "gguf":
-        respelled = ollama.tensors(container.metadata, tensors)
+        respelled = gguf_tensors(container.metadata, tensors)
         beside = [name for name in respelled if is_beside(name)]
         text = {name: tensor for name, tensor in respelled.items() if not is_beside(name)}
         own_names = {name: tensor.sources[0] for name, tensor in text.items()}
@@ -95,6 +97,26 @@ def standardized(container: Container, tensors: dict[str, Tensor]) -> Standard:
     return Standard(container.metadata, text, own_names, beside, strays)
 
 
+def gguf_tensors(metadata: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A GGUF's tensors under llama.cpp's names, and in the shapes that it multiplies by.
+
+    A file holds DeepSeek V4's matrices for the groups of heads as one, which the writer restores.
+    """
+    groups = metadata.get(f"{metadata.get('general.architecture')}.attention.output_group_count")
+
+    def by_group(name: str, tensor: Tensor) -> Tensor:
+        is_joined = name.endswith(BY_GROUP) and len(tensor.shape) == 2
+        if not (is_joined and isinstance(groups, int) and groups > 0) or tensor.shape[0] % groups:
+            return tensor
+        rows = groups, tensor.shape[0] // groups
+        shape = *rows, tensor.shape[1]
+        return Tensor.from_blocks(
+            tensor.format, shape, lambda: tensor.blocks().reshape(*rows, -1), tensor.sources
+        )
+
+    return {name: by_group(name, each) for name, each in ollama.tensors(metadata, tensors).items()}
+
+
 def is_beside(name: str) -> bool:
     """Whether the tensor belongs to a tower or a draft model."""
     return bool(_BESIDE.match(name))
@@ -113,6 +135,8 @@ def text_model_names(names: Collection[str]) -> dict[str, str]:
     for name in candidates:
         if name.startswith(head):
             found[_HEAD + name.removeprefix(head)] = name
+        elif name == _BARE_HEAD:
+            found[f"{_HEAD}weight"] = name
         elif name.startswith(model):
             found[_MODEL + name.removeprefix(model)] = name
     return found

@@ -6,7 +6,7 @@ Only the code that touches values imports JAX, so that a report from headers sta
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Union
 
@@ -15,6 +15,7 @@ import numpy as np
 from q7x2 import quants
 from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.container import StoredTensor
+from q7x2.io.names import NGRAM_TABLE
 from q7x2.quants.formats.table import DTYPES, byte_count
 from q7x2.quants.hadamard import Hadamard
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Values = Union[np.ndarray, "QuantizedArray"]
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 SLAB_WEIGHTS = 1 << 25  # the most of a large matrix that is held in float32 at once
+STREAMED_WEIGHTS = 1 << 22  # in each of the `Slabs` of a table that is never whole in memory
 
 Index = int | slice | np.ndarray  # along the first axis; an array only for a matrix
 SliceReader = Callable[[Index], np.ndarray]
@@ -231,7 +233,13 @@ class Tensor:
             read = slice_reader(self)
             return lambda index: decoded(encode(read(index), index), format)
 
-        tensor = Tensor.from_blocks(format, shape, read_blocks, self.sources)
+        def slabs() -> Iterator[np.ndarray]:
+            read = slice_reader(self)
+            return (encode(read(rows), rows) for rows in _row_slabs(shape))
+
+        is_streamed = name == NGRAM_TABLE and len(shape) == 2
+        blocks = Slabs(read_blocks, slabs) if is_streamed else read_blocks
+        tensor = Tensor.from_blocks(format, shape, blocks, self.sources)
         return replace(tensor, read=Sliceable(tensor.read, open_reader))
 
 
@@ -267,6 +275,46 @@ class Sliceable:
 
     def __call__(self) -> Values:
         return self.read_whole()
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """A `Tensor.read_blocks` that can also give the bytes a few rows at a time, for writing."""
+
+    read_whole: Callable[[], np.ndarray]
+    in_turn: Callable[[], Iterator[np.ndarray]]
+
+    def __call__(self) -> np.ndarray:
+        return self.read_whole()
+
+
+def _row_slabs(shape: tuple[int, ...]) -> Iterator[slice]:
+    step = max(1, STREAMED_WEIGHTS // max(shape[1], 1))
+    return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def joined_shards(shards: Sequence[Tensor]) -> Tensor:
+    """Plain matrices of one format and width as one, each below the last. They stay on disk."""
+    format, starts = shards[0].format, np.cumsum([0, *(shard.shape[0] for shard in shards)])
+    shape = int(starts[-1]), shards[0].shape[1]
+
+    def open_reader() -> SliceReader:
+        readers = list(map(slice_reader, shards))
+
+        def read(index: Index) -> np.ndarray:
+            wanted = np.arange(*index.indices(shape[0])) if isinstance(index, slice) else index
+            owners = np.searchsorted(starts, rows := np.ravel(wanted), "right") - 1
+            found = np.empty((len(rows), shape[1]), DTYPES[format])
+            for owner in np.unique(owners).tolist():
+                found[owners == owner] = readers[owner](rows[owners == owner] - starts[owner])
+            return found.reshape(*np.shape(wanted), shape[1])
+
+        return read
+
+    whole = Sliceable(lambda: open_reader()(slice(None)), open_reader)
+    blocks = Slabs(lambda: np.asarray(whole()).view(np.uint8), lambda: map(Tensor.blocks, shards))
+    sources = tuple(source for shard in shards for source in shard.sources)
+    return Tensor(format, shape, whole, sources, blocks)
 
 
 def slice_reader(tensor: Tensor) -> SliceReader:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,16 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from q7x2.errors import ArgumentError
-from q7x2.io.names import in_layer
+from q7x2.io.names import NGRAM_TABLE, in_layer
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
-from q7x2.models.expected import expected_in_layer, expected_outside_layers, expected_tensors
+from q7x2.models.expected import device_tensors, expected_in_layer, expected_outside_layers
 from q7x2.models.mixers.flash_attention import attention_verdict
 from q7x2.models.model import Model, mesh_of, stacks_of
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.assembly import LayerTensors, build_stack, preparation
+from q7x2.models.weights.banks import Stack
+from q7x2.models.weights.host_table import HostTable
 from q7x2.models.weights.sharding import checked_mesh, platform_of
 from q7x2.quants.codec import checked_dtype
 from q7x2.quants.kernels.choice import PLATFORMS
@@ -42,6 +45,7 @@ def assemble(
             stacks.append(
                 build_stack(members, expected_in_layer(layer), numbers, bar.update, mesh, prepare)
             )
+    outer = with_host_table(outer, spec, tensors)
     model = Model(outer, tuple(stacks), spec, dtype, stop_tokens, precision)
     kernel_verdicts(model)  # any trials run now, while the device is idle
     return model
@@ -53,13 +57,13 @@ def kernel_verdicts(model: Model) -> dict[str, Verdict]:
         return {}
     weights = (w for stack in stacks_of(model) for bank in stack.banks for w in bank.variants)
     verdicts = {w.format: product_verdict(platform, w, model.dtype) for w in weights}
-    if model.spec.attentions:
+    if any(mixer.indexer is None for mixer in model.spec.attentions):
         verdicts["attention"] = attention_verdict(platform, model.dtype)
     return verdicts
 
 
 def weight_count(spec: ModelSpec) -> int:
-    return sum(math.prod(each.shape) for each in expected_tensors(spec).values() if each.is_matrix)
+    return sum(math.prod(each.shape) for each in device_tensors(spec).values() if each.is_matrix)
 
 
 def alike_layers(
@@ -74,8 +78,14 @@ def alike_layers(
 
 
 def outer_tensors(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> LayerTensors:
-    """Those outside the layers, such as the embedding and the head."""
-    return {name: tensors[name] for name in sorted(tensors.keys() & expected_outside_layers(spec))}
+    """Those outside the layers, such as the embedding and the head, but no n-gram table."""
+    names = sorted(tensors.keys() & expected_outside_layers(spec))
+    return {name: tensors[name] for name in names if not (spec.ngrams and name == NGRAM_TABLE)}
+
+
+def with_host_table(outer: Stack, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Stack:
+    """The tensors outside the layers, with the model's n-gram table if it has one."""
+    return replace(outer, table=HostTable(tensors[NGRAM_TABLE])) if spec.ngrams else outer
 
 
 def layer_tensors(tensors: Mapping[str, Tensor], spec: LayerSpec, number: int) -> LayerTensors:

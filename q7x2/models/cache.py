@@ -202,17 +202,17 @@ class Cache(Paging):
         return cache
 
     def _truncation_limits(self) -> list[float]:
-        return [mixer_for(spec.mixer).truncation_limit(self) for spec, _ in self._kinds]
+        return [mixer_for(spec.cached).truncation_limit(self) for spec, _ in self._kinds]
 
     def _mixer(self, stack: int) -> Mixer:
-        return mixer_for(self._kinds[stack][0].mixer)
+        return mixer_for(self._kinds[stack][0].cached)
 
     def _partition_specs(self) -> Self:
         """With this it is `Partitioned`, so its stores stay split in a program's results."""
         specs = jax.tree.map(lambda _: P(), self)
         if self._mesh is None:
             return specs
-        stores = tuple(mixer_for(spec.mixer).store_spec(self._mesh) for spec, _ in self._kinds)
+        stores = tuple(mixer_for(spec.cached).store_spec(self._mesh) for spec, _ in self._kinds)
         return replace(specs, _stores=stores)
 
     def _view(self, stack: int, layer_index: Index) -> Any:
@@ -355,7 +355,7 @@ def _gathered(stacked: Array, layer_index: Index, mesh: Mesh | None) -> Array:
 @on_auto_axes
 def _allocated(cache: Cache) -> Cache:
     """On a mesh, each device allocates only its own shard."""
-    stores = tuple(mixer_for(spec.mixer).empty_store(count, cache) for spec, count in cache._kinds)
+    stores = tuple(mixer_for(spec.cached).empty_store(count, cache) for spec, count in cache._kinds)
     return constrained(replace(cache, _stores=stores), cache._mesh)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from q7x2.io.names import DENSE, FIRST_DENSE, in_layer
+from q7x2.io.names import DENSE, FIRST_DENSE, NGRAM_TABLE, ROUTES, in_layer
 from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed, ropes
+from q7x2.models.stream_specs import BRANCHES, HEAD
 from q7x2.models.weights.tensor_spec import TensorSpec, TensorSpecs, norm, projection, projections
 
 
@@ -13,6 +14,14 @@ def expected_tensors(spec: ModelSpec) -> TensorSpecs:
     tensors = expected_outside_layers(spec)
     for number, layer in enumerate(spec.layers):
         tensors |= {in_layer(number, name): each for name, each in expected_in_layer(layer).items()}
+    return tensors
+
+
+def device_tensors(spec: ModelSpec) -> TensorSpecs:
+    """All but an n-gram table, which stays in its file."""
+    tensors = expected_tensors(spec)
+    if spec.ngrams:
+        del tensors[NGRAM_TABLE]
     return tensors
 
 
@@ -36,6 +45,10 @@ def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
             tensors["position_embd.weight"] = TensorSpec((spec.context_length, spec.width))
         if encoder.token_types:
             tensors["token_types.weight"] = TensorSpec((encoder.token_types, spec.width))
+    if streams := spec.layers[-1].streams:
+        tensors |= streams.tensors(HEAD, spec.width)
+    if spec.ngrams:
+        tensors[NGRAM_TABLE] = TensorSpec(spec.ngrams.table_shape, is_matrix=True)
     if spec.has_final_norm:
         tensors |= norm(spec.final_norm, spec.width, spec.layers[-1].norm)
     if encoder is None and not spec.tied:
@@ -62,9 +75,14 @@ def expected_in_layer(layer: LayerSpec) -> TensorSpecs:
     tensors = TensorSpecs()
     if layer.norms_after or layer.norms_before_mixer:
         tensors |= norm("attn_output_norm" if layer.norms_after else "attn_norm", width, layer.norm)
-    if layer.has_feed_forward:
+    if layer.has_feed_forward and (layer.norms_after or layer.norms_before_branches):
         second = "layer_output_norm" if layer.norms_after else layer.ffn_norm
         tensors |= norm(second, width, layer.norm)
+    if layer.ngrams:
+        tensors |= layer.ngrams.tensors(width, layer.stream_count)
+    if layer.streams:
+        for name in BRANCHES[: 1 + layer.has_feed_forward]:
+            tensors |= layer.streams.tensors(name, width)
     tensors |= layer.mixer.tensors(width)
     if layer.dense:
         tensors |= _dense(layer.dense, width)
@@ -102,6 +120,8 @@ def _routed(spec: Routed, width: int) -> TensorSpecs:
     if spec.latent_width:
         tensors |= projection("ffn_latent_down", inner, width)
         tensors |= projection("ffn_latent_up", width, inner)
+    if spec.hashed_ids:
+        tensors[ROUTES] = TensorSpec((spec.hashed_ids, spec.chosen))
     if spec.score_bias:
         tensors["exp_probs_b.bias"] = TensorSpec((spec.experts,))
     if spec.shared:

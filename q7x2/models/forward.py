@@ -31,6 +31,7 @@ from q7x2.models.layers.head import head
 from q7x2.models.layers.inputs import NO_OVERRIDES, Overrides, Positions, embed, positions_of
 from q7x2.models.layers.schedule import Kind, Results, layer_taps, scan_layers
 from q7x2.models.layers.scope import Scope
+from q7x2.models.mixers.base import PICKS
 from q7x2.models.model import Layer, Model, locate_layer, mesh_of
 from q7x2.models.pages import Store
 from q7x2.models.taps import EditFunctions, Request, Taps, tappable, with_edits
@@ -159,10 +160,10 @@ def step(
 def _tapped_run_layer(
     request: Request, layer: Layer, x: Any, cache: Cache | None = None, *, lengths: Any = None
 ) -> tuple[tuple[Array, Cache | None], Taps]:
-    x = jnp.asarray(x)
-    if x.ndim != 3 or x.shape[-1] != layer.spec.width or not jnp.issubdtype(x.dtype, np.floating):
+    x, width = jnp.asarray(x), layer.spec.stream_width
+    if x.ndim != 3 or x.shape[-1] != width or not jnp.issubdtype(x.dtype, np.floating):
         raise ArgumentError(
-            f"The input must be float [batch, length, {layer.spec.width}], not {x.dtype}{x.shape}."
+            f"The input must be float [batch, length, {width}], not {x.dtype}{x.shape}."
         )
     counts = checked_lengths(lengths, *x.shape[:2])
     if cache is not None:
@@ -178,7 +179,8 @@ def run_layer(
 
     Args:
         layer: From `Layer.from_arrays`. Its taps are named as those of layer 0.
-        x: The residual stream, float `[B, T, width]`. Activations have its dtype.
+        x: The residual stream, float `[B, T, width]`, or several side by side. Activations have
+            its dtype.
         cache: From `init_cache(layer)` or the previous call, if `x` continues earlier tokens.
         lengths: `[B]`: how many of each row's tokens are real. The rest is padding.
 
@@ -258,7 +260,7 @@ def _run_model(
 ) -> tuple[Array, Any, Taps]:
     spec, outer = model.spec, model._outer
     positions = positions_of(spec.layers, outer.arrays, tokens.shape[1], counts, cache, overrides)
-    mask = positions.mask
+    positions, mask = positions.of_tokens(tokens, outer.table), positions.mask
     if cache is not None:
         request = request.starting_at(lambda: cache.lengths)
     x, per_layer_inputs, taps = embed(
@@ -313,7 +315,7 @@ def _run_layers(
     places = [locate_layer(model, layer) for layer in range(len(model.spec.layers))]
     layer_indices = [index for _, index in places]
 
-    def body(kind: Kind, layer: Index, x: Array, earlier: Results) -> tuple[Array, Any]:
+    def body(kind: Kind, layer: Index, carry: Any, earlier: Results) -> tuple[Any, Any]:
         stack = model._stacks[kind.stack]
         stack = stack if kind.variants is None else stack.narrowed(kind.variants)
         spec = model.spec.layers[stack.layers[0]]
@@ -328,20 +330,28 @@ def _run_layers(
         run_block = partial(block, shared_kv=shared_kv, per_layer_input=per_layer_input)
 
         @partial(jax.checkpoint, prevent_cse=False)  # remat: only each layer's input is saved
-        def run(x: Array) -> tuple[Array, tuple[Store, Taps]]:
+        def run(x: Array, picks: Array | None) -> tuple[Any, tuple[Store, Taps]]:
             past = None if cache is None else cache._view(*cached_at)
-            x, entries, taps = run_block(spec, stack, index, x, positions, request, past=past)
+            x, entries, taps = run_block(
+                spec, stack, index, x, positions, request, past=past, picks=picks
+            )
+            carry = x, entries.pop(PICKS, picks)
             is_needed = cache is not None or spec.mixer.lends is not None
-            return x, (entries if is_needed else {}, taps)
+            return carry, (entries if is_needed else {}, taps)
 
-        return run(x)
+        return run(*carry)
 
+    indexers = (layer.mixer.indexer for layer in model.spec.layers)
+    lent = next((each.chosen for each in indexers if each and each.lends), 0)
+    carry = x, jnp.zeros((*x.shape[:2], lent), jnp.int32) if lent else None
     by_stack = [Kind(stack) for stack, _ in places]
     by_format = [Kind(stack, model._stacks[stack].variants_of(index)) for stack, index in places]
-    switching, narrowed = (partial(scan_layers, kinds, body, x) for kinds in (by_stack, by_format))
+    switching, narrowed = (
+        partial(scan_layers, kinds, body, carry) for kinds in (by_stack, by_format)
+    )
     if len(set(by_format)) == len(set(by_stack)):
-        x, results = switching()
+        (x, _), results = switching()
     else:  # a switch on the format costs a CPU nothing, but would sync an accelerator with the host
-        x, results = lax.platform_dependent(cpu=switching, default=narrowed)
+        (x, _), results = lax.platform_dependent(cpu=switching, default=narrowed)
     entries = [results[stack][0] for stack in range(len(results))]
     return x, entries, layer_taps(request, places, {at: own for at, (_, own) in results.items()})

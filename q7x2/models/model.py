@@ -209,8 +209,8 @@ class Layer:
         """Build a layer from its spec and its tensors.
 
         Args:
-            spec: What the layer computes. It may not share another layer's KV cache or have a
-                per-layer embedding, as both need a whole model.
+            spec: What the layer computes. It may not use token ids, a per-layer embedding, or
+                another layer's KV cache or picks, as those need a whole model.
             arrays: Its tensors under GGUF's names without the `blk.N.`, such as `attn_q.weight`,
                 with rows in GGUF's order. A matrix is `[N, K]`, quantized or float.
 
@@ -226,7 +226,7 @@ class Layer:
             ```
         """
         mixer_for(spec.mixer)  # raises if it is no mixer's spec
-        if spec.mixer.borrows is not None or spec.side_width:
+        if spec.needs_model:
             raise UnsupportedError("This layer takes inputs from its model, and cannot run alone.")
         if isinstance(spec.mixer, NoMixer) and not spec.has_feed_forward:
             raise ArgumentError("A layer's spec needs a mixer or a feed-forward.")

@@ -142,9 +142,7 @@ class PagedKV:
 
     def rounded(self, x: Array) -> Array:
         """New keys or values, as the cache will give them back."""
-        if self.storage in FLOAT_STORAGE:
-            return x.astype(self.storage).astype(x.dtype)
-        return _quantized(x, self.storage)
+        return rounded(x, self.storage)
 
     def appended(self, fresh: Store, counts: Array) -> Store:
         """The pools with each row's first `counts` of `fresh` `[layers, B, T, H, D]` added."""
@@ -158,7 +156,7 @@ class PagedKV:
 
     def _written(self, name: str, new: Array, slots: Array) -> Array:
         """A pool with `new` `[layers, B, T, H, D]` at `slots` `[B * T]`, skipping any -1."""
-        by_token = lax.collapse(_pack(new, self.storage), 1, 3).swapaxes(0, 1)
+        by_token = lax.collapse(packed(new, self.storage), 1, 3).swapaxes(0, 1)
         return xla.scattered(self.pools[name], token_axis(name, self.storage), slots, by_token)
 
     def _is_one_page(self, size: int) -> bool:
@@ -211,16 +209,21 @@ def _with_finite_values(keys: Array, values: Array, storage: str) -> Store:
     return {"k": jnp.where(is_finite, keys, jnp.nan), "v": jnp.where(is_finite, values, 0)}
 
 
+def rounded(x: Array, storage: str) -> Array:
+    """`x`, as a pool of this storage will give it back."""
+    return x.astype(storage).astype(x.dtype) if storage in FLOAT_STORAGE else _quantized(x, storage)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _quantized(x: Array, storage: str) -> Array:
     """`x` as packed storage gives it back. Its gradient is straight-through, as a cast's is."""
-    return decode(_pack(x, storage), storage, x.dtype)
+    return decode(packed(x, storage), storage, x.dtype)
 
 
 _quantized.defjvp(lambda storage, at, change: (_quantized(at[0], storage), change[0]))
 
 
-def _pack(x: Array, storage: str) -> Array:
+def packed(x: Array, storage: str) -> Array:
     if storage in FLOAT_STORAGE:
         return x.astype(storage).view(xla.carrier(storage))
     return encode_traced(x, get_format(storage), None)

@@ -1,6 +1,8 @@
 """Which format each tensor of a model gets, as llama-quantize (release b9222) chooses.
 
-There is one difference. Here, a tensor whose rows are no multiple of its format's block always
+There are two differences. Here, the `steering` matrices get Q8_0 in every mix.
+
+And a tensor whose rows are no multiple of its format's block always
 falls back to a format that fits. llama-quantize fails instead if the block is under 256 weights, or
 if the format comes from `--pure` or from the option for the head or the embeddings.
 """
@@ -71,6 +73,7 @@ _FALLBACKS |= dict.fromkeys(["Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "Q2_K", "Q3_K"], 
 _NEVER_QUANTIZED = re.compile(
     r"""^(position_embd|token_types)\.weight$
     | (_norm|ffn_gate_inp|shortconv\.conv|attn_rel_b)\.weight
+    | hc_(attn|ffn)_fn | output_hc_ | tid2eid | compressor_ape | ple_conv1d | indexer\.[qk]_proj
     | ssm_conv1d | altup | laurel | per_layer_model_proj
     | time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight  # RWKV
     | \.(position_embd|rel_pos|patch_embd|patch_merger) | sam\.(pos_embd|neck\.|net_)  # vision
@@ -81,6 +84,8 @@ _NEVER_QUANTIZED = re.compile(
 _ROLES = {
     "head": r"^output\.weight$",
     "embedding": r"^(per_layer_)?token_embd\.weight$",
+    # Small matrices that steer much else: indexers, and the streams' and Kimi's gates.
+    "steering": r"\.(indexer|hc_|ssm_[fg]_[ab])",
     "value": r"attn_(v|qkv|kv_b)\.weight",  # also any fused matrix that holds the values
     "key": r"attn_k\.weight",
     "query": r"attn_q\.weight",
@@ -137,6 +142,7 @@ _BY_ROLE: dict[str, list[_Row]] = {
         (f"{_IQ2_HIGH} IQ3_XXS",     "",                    "IQ3_S"),
         ("TQ1_0 TQ2_0 Q2_0",         "",                    "Q4_K"),
     ],
+    "steering": [(ANY, "", "Q8_0")],
     "query": _QUERY_OR_KEY,
     "key": _KEY_OR_VALUE + _QUERY_OR_KEY,
     "value": [

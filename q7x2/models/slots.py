@@ -122,7 +122,11 @@ class Slots:
     def bookmark(self, length: int) -> Bookmark:
         """What `rewind` needs to come back to the cache as it is now, with `length` tokens."""
         limits = self.cache._truncation_limits()
-        limited = {at: own for at, own in enumerate(self.cache._stores) if limits[at] < math.inf}
+        limited = {
+            at: self.cache._mixer(at).overwritten(own)
+            for at, own in enumerate(self.cache._stores)
+            if limits[at] < math.inf
+        }
         return Bookmark(length, jax.tree.map(jnp.copy, limited))
 
     def rewind(self, held: int, most: int, bookmark: Bookmark | None) -> int:
@@ -132,7 +136,7 @@ class Slots:
         if bookmark is None or bookmark.length > most:
             return 0
         saved = jax.tree.map(jnp.copy, bookmark.stores)
-        stores = tuple(saved.get(stack, own) for stack, own in enumerate(self.cache._stores))
+        stores = tuple(own | saved.get(stack, {}) for stack, own in enumerate(self.cache._stores))
         self.cache = replace(self.cache, _stores=stores)
         return bookmark.length
 

@@ -4,16 +4,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from q7x2.errors import ArgumentError
 from q7x2.models.mixer_specs import Attention as Attention
+from q7x2.models.mixer_specs import CompressedAttention as CompressedAttention
+from q7x2.models.mixer_specs import Compressor as Compressor
 from q7x2.models.mixer_specs import DeltaRule as DeltaRule
+from q7x2.models.mixer_specs import Indexer as Indexer
+from q7x2.models.mixer_specs import KimiDeltaRule as KimiDeltaRule
 from q7x2.models.mixer_specs import LatentAttention as LatentAttention
 from q7x2.models.mixer_specs import Mamba2 as Mamba2
 from q7x2.models.mixer_specs import MixerSpec as MixerSpec
 from q7x2.models.mixer_specs import NoMixer as NoMixer
+from q7x2.models.mixer_specs import RecurrentSpec, States
 from q7x2.models.mixer_specs import Rope as Rope
 from q7x2.models.mixer_specs import Sharpening as Sharpening
 from q7x2.models.mixer_specs import ShortConvolution as ShortConvolution
 from q7x2.models.mixer_specs import Yarn as Yarn
+from q7x2.models.stream_specs import GatedStreams as GatedStreams
+from q7x2.models.stream_specs import MixedStreams as MixedStreams
+from q7x2.models.stream_specs import Ngrams as Ngrams
 
 Activation = Literal["silu", "gelu", "exact_gelu", "quick_gelu", "clamped_silu", "squared_relu"]
 Norm = Literal["rms", "layer"]
@@ -29,6 +38,7 @@ class Dense:
             approximation), `squared_relu` or GPT-OSS's `clamped_silu`.
         fused: There is no `ffn_gate`; `ffn_up` holds the gate's rows and then its own.
         gated: If false, it is `ffn_down(activation(ffn_up(x)))`.
+        limit: The gate is clamped from above to this, and the up projection on both sides.
 
     Example:
         ```python
@@ -40,6 +50,7 @@ class Dense:
     activation: Activation = "silu"
     fused: bool = False
     gated: bool = True
+    limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,10 @@ class Routed:
         gated: As for `Dense`.
         latent_width: If not 0, the experts work at this width, between the projections
             `ffn_latent_down` and `ffn_latent_up`. The router and the shared expert do not.
+        limit: As for `Dense`.
+        softplus: An expert's weight is the square root of its score's softplus, as in DeepSeek V4.
+        hashed_ids: If not 0, a table gives the experts for each of this many token ids. The router
+            then only weights them.
 
     Example:
         ```python
@@ -87,6 +102,9 @@ class Routed:
     scale: float = 1.0
     gated: bool = True
     latent_width: int = 0
+    limit: float | None = None
+    softplus: bool = False
+    hashed_ids: int = 0
 
     @property
     def input_projections(self) -> tuple[str, ...]:
@@ -119,6 +137,9 @@ class LayerSpec:
             Otherwise each branch starts with a norm, and the stream is left as it is.
         mixer_norm: If false, no norm comes before the mixer, as in ModernBERT's first layer.
         post_norm_eps: The epsilon of the `post_norms`, if it is not `norm_eps`.
+        streams: How the branches read and write the residual streams, if there are several. These
+            lie side by side, so the layer's input and output are `stream_width` wide.
+        ngrams: Hashed n-gram embeddings that are added first. The mixer must be recurrent.
 
     Example:
         ```python
@@ -141,6 +162,44 @@ class LayerSpec:
     norms_after: bool = False
     mixer_norm: bool = True
     post_norm_eps: float | None = None
+    streams: GatedStreams | MixedStreams | None = None
+    ngrams: Ngrams | None = None
+
+    def __post_init__(self) -> None:
+        if self.ngrams and not isinstance(self.mixer, RecurrentSpec):
+            raise ArgumentError("A layer with ngrams needs a recurrent mixer, such as DeltaRule.")
+        if self.streams and (self.norms_after or self.side_width):
+            raise ArgumentError("A layer with several streams has no norms_after or side_width.")
+
+    @property
+    def stream_count(self) -> int:
+        """How many residual streams there are."""
+        return self.streams.count if self.streams else 1
+
+    @property
+    def stream_width(self) -> int:
+        """The width of all the residual streams together."""
+        return self.stream_count * self.width
+
+    @property
+    def cached(self) -> MixerSpec:
+        """The spec of all that the layer keeps in a cache."""
+        if self.ngrams is None:
+            return self.mixer
+        shapes = self.mixer.state_shapes() | self.ngrams.state_shapes(self.stream_width)
+        return States(tuple(shapes.items()))
+
+    @property
+    def norms_before_branches(self) -> bool:
+        """Whether a branch starts with a norm of its own. Gated streams come normed."""
+        return not (self.norms_after or isinstance(self.streams, GatedStreams))
+
+    @property
+    def needs_model(self) -> bool:
+        """Whether it takes more than its input: token ids, or something of another layer's."""
+        indexer, is_hashed = self.mixer.indexer, self.routed and self.routed.hashed_ids
+        borrows = self.mixer.borrows is not None or (indexer and indexer.borrows)
+        return bool(borrows or self.side_width or self.ngrams or is_hashed)
 
     @property
     def has_feed_forward(self) -> bool:
@@ -150,7 +209,9 @@ class LayerSpec:
     @property
     def norms_before_mixer(self) -> bool:
         """Whether `attn_norm` comes before a mixer."""
-        return self.mixer_norm and not (self.norms_after or isinstance(self.mixer, NoMixer))
+        return (
+            self.mixer_norm and self.norms_before_branches and not isinstance(self.mixer, NoMixer)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,7 +355,12 @@ class ModelSpec:
     @property
     def has_final_norm(self) -> bool:
         """Whether a norm follows the last layer. BERT's layers each end with their own."""
-        return not self.layers[-1].norms_after
+        return self.layers[-1].norms_before_branches
+
+    @property
+    def ngrams(self) -> Ngrams | None:
+        """The n-gram embeddings of the one layer that may have them."""
+        return next((layer.ngrams for layer in self.layers if layer.ngrams), None)
 
     @property
     def side_width(self) -> int:
@@ -314,4 +380,5 @@ class ModelSpec:
 
 def ropes(layers: Iterable[LayerSpec]) -> list[Rope]:
     """The distinct rotary positions that some layers use."""
-    return list(dict.fromkeys(layer.mixer.rope for layer in layers if layer.mixer.rope))
+    parts = (part for layer in layers for part in (layer.mixer, layer.mixer.indexer) if part)
+    return list(dict.fromkeys(part.rope for part in parts if part.rope))

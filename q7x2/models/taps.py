@@ -124,9 +124,9 @@ class Request:
             _matching(pattern, names)
 
 
-# LFM2's projections have a dot in their GGUF names, such as `shortconv.in_proj`. That counts as one
+# Some projections have a dot in their GGUF names, such as `shortconv.in_proj`. That counts as one
 # field, so that `blk.*.*.input` finds every projection.
-_FIELD = r"(?:shortconv\.)?[^.]*"
+_FIELD = r"(?:(?:shortconv|indexer)\.)?[^.]*"
 # Its size is quadratic in the length, so no `*` stands for this last field.
 _ON_REQUEST = ".probabilities"
 

@@ -47,7 +47,7 @@ _FOREIGN_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,6})\.")
 
 def spec_facts(spec: ModelSpec) -> dict[str, Any]:
     """The fields of a report that follow from the spec alone."""
-    mixers = [layer.mixer for layer in spec.layers]
+    mixers = [layer.cached for layer in spec.layers]
     heads, kv_heads = zip(*(mixer.head_counts for mixer in mixers), strict=True)
     routed = [layer.routed for layer in spec.layers if layer.routed]
     facts = {
@@ -61,7 +61,7 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
         "expert_count": max((part.experts for part in routed), default=0),
         "experts_per_token": max((part.chosen for part in routed), default=0),
         "output_tied": spec.tied,
-        "attention": _by_layers(spec, lambda layer: layer.mixer.describe()),
+        "attention": _by_layers(spec, _mixer),
         "feed_forward": _by_layers(spec, _feed_forward),
         "pooling": spec.pooling and describe_pooling(spec.pooling),
     }
@@ -119,6 +119,14 @@ def _ranges(numbers: list[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
+def _mixer(layer: LayerSpec) -> str:
+    return phrases(
+        layer.mixer.describe(),
+        layer.streams and f"on {layer.streams.describe()}",
+        layer.ngrams and f"after {layer.ngrams.describe()}",
+    )
+
+
 def _feed_forward(layer: LayerSpec) -> str:
     parts = (layer.dense and _dense(layer.dense), layer.routed and _routed(layer.routed))
     return phrases(
@@ -128,7 +136,7 @@ def _feed_forward(layer: LayerSpec) -> str:
 
 
 def _kind(spec: Dense | Routed) -> str:
-    kind = _GATES[spec.activation]
+    kind = "clamped " * bool(spec.limit) + _GATES[spec.activation]
     return kind if spec.gated else kind.removeprefix("gated ").replace("SwiGLU", "SiLU")
 
 
@@ -144,7 +152,9 @@ def _routed(spec: Routed) -> str:
         spec.latent_width and f"in a latent of {spec.latent_width:,}",
         f"{spec.chosen} per token",
         spec.groups > 1 and f"from the best {spec.chosen_groups} of {spec.groups} groups",
+        spec.hashed_ids and "chosen by token id",
         spec.sigmoid and "sigmoid weights",
+        spec.softplus and "weights by the root of a softplus",
         spec.score_bias and "a bias on the choice",
         spec.scale != 1 and f"scaled by {spec.scale:g}",
         spec.shared and f"a {shared} expert of width {spec.shared.width:,}",

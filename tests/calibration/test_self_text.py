@@ -33,6 +33,7 @@ def two_batches_in_float32_files(monkeypatch):
         ("mistral", math.inf),  # as on an accelerator
         pytest.param("gemma4", 0, marks=pytest.mark.slow),
         pytest.param("lfm2", 0, marks=pytest.mark.slow),
+        pytest.param("qwen4_exp", 0, marks=pytest.mark.slow),
     ],
 )
 def test_greedy_texts_are_those_of_transformers(family, room, folder_of, monkeypatch):

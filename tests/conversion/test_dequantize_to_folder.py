@@ -14,7 +14,7 @@ from tests.support.cases import CASES
 from tests.support.families import folder_of as folder_of
 from tests.support.numeric import random_tokens, relative_error
 from tests.support.rewriting import rewritten_gguf
-from tests.support.tiny import reference_logits, write_tiny_model
+from tests.support.tiny import as_published, reference_logits, write_tiny_model
 
 TOKENS = random_tokens(1, 84)
 pytestmark = pytest.mark.filterwarnings("ignore:.*q7x2[.]")
@@ -33,7 +33,8 @@ def test_a_gguf_becomes_the_folder_that_it_came_from(name, folder_of, tmp_path):
     assert relative_error(reference_logits(folder, TOKENS), expected) < 1e-4
 
     ours, theirs = (load_file(each / "model.safetensors") for each in (folder, folder_of(name)))
-    theirs = {key: values for key, values in theirs.items() if not key.startswith("model.vision")}
+    theirs = {key: values for key, values in theirs.items() if not key.startswith("model.vis")}
+    theirs = as_published(theirs)
     assert ours.keys() == theirs.keys()
     for key, values in theirs.items():
         np.testing.assert_allclose(ours[key], values, atol=1e-6, err_msg=key, strict=True)

@@ -8,6 +8,7 @@ from q7x2.inference import decode_loop, sizing
 from q7x2.inference.completion import Completion, Settings
 from q7x2.inference.decode_loop import NO_TOKEN, Emitted
 from q7x2.inference.scheduler import LOOK_AHEAD, Engine, Policy, Scheduler
+from tests.support.cases import SPARSE
 from tests.support.families import folder_of  # noqa: F401
 from tests.support.numeric import random_tokens
 from tests.support.tiny import reference_logits
@@ -57,10 +58,13 @@ def assert_greedy(folder, prompts, replies):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama3", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt_oss", "lfm2", "qwen35"))],
+    [
+        "llama3",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt_oss", "lfm2", "qwen35", *SPARSE)),
+    ],
 )
 def test_replies_are_transformers_and_shared_prefixes_are_prefilled_once(name, folder_of, steps):
-    """gpt-oss is routed and windowed, and the last two are recurrent."""
+    """gpt-oss is routed and windowed, the next two are recurrent, and the rest have indexers."""
     replies = q7x2.generate(q7x2.load(folder_of(name)), PROMPTS, **GREEDY, slots=4)
     assert_greedy(folder_of(name), PROMPTS, replies)
     once = sum(map(len, PROMPTS)) - 3 * len(SYSTEM) - len(DOCUMENT)

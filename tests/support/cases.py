@@ -14,6 +14,9 @@ SIZES = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
+GLM_TOWER = {"depth": 0, "num_heads": 1} | dict.fromkeys(
+    ("hidden_size", "out_hidden_size", "projection_intermediate_size"), 32
+)
 WINDOW = 24
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
@@ -80,6 +83,10 @@ _LATENT = _SIGMOID_EXPERTS | {
     "scoring_func": "sigmoid",  # for llama.cpp's converter
 }
 
+# With so many heads, no score is exactly zero, which would tie with others.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 64, "index_topk": 16}
+_INDEXED = _LATENT | _INDEXER | {"q_lora_rank": 32}
+
 
 def _yarn(**settings):
     return _rope("yarn", factor=32.0, original_max_position_embeddings=32, **settings)
@@ -108,6 +115,24 @@ CASES = {
     "deepseek_v3": (
         "deepseek_v3",
         _LATENT | {"q_lora_rank": 32} | _yarn(mscale=0.7, mscale_all_dim=0.7),
+    ),
+    "deepseek_v32": ("deepseek_v32", _INDEXED | _yarn(mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek_v4": (
+        "deepseek_v4",
+        _INDEXER
+        | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+        | {"num_attention_heads": 4, "head_dim": 128, "qk_rope_head_dim": 16, "index_topk": 6}
+        | {"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32, "sliding_window": WINDOW}
+        | {"n_routed_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
+        | _yarn(),
+    ),
+    "glm5": ("glm_moe_dsa", _INDEXED | {"num_hidden_layers": 3, "index_topk_pattern": "FFS"}),
+    "glm5_next": (
+        "glm5_next_text",
+        _INDEXED
+        | {"layer_types": [LINEAR, GLOBAL], "mlp_layer_types": ["dense", "sparse"]}
+        | {"qk_rope_head_dim": 0, "index_kpool": 4, "n_group": 1, "topk_group": 1}
+        | {"linear_num_heads": 4, "linear_head_dim": 32, "swiglu_limit": 1.5},
     ),
     "glm4_moe": (
         "glm4_moe",
@@ -151,6 +176,16 @@ CASES = {
     "qwen3_next": ("qwen3_next", _HYBRID | _SHARED_EXPERT),
     "qwen35": ("qwen3_5_text", _HYBRID | _MROPE),
     "qwen35_moe": ("qwen3_5_moe_text", _HYBRID | _MROPE | _SHARED_EXPERT),
+    "qwen4_exp": (
+        "qwen4_exp_text",
+        _HYBRID
+        | _MROPE
+        | _SHARED_EXPERT
+        | {"hc_lowrank": 32, "output_gate_type": "sigmoid", "seed": 7}
+        | {"ple_layer_ids": [1], "heads_per_ngram": 1, "ngram_vocab_size_base": 500}
+        | {"split_ngram_parts": 128, "indexer_n_heads": 32, "indexer_kv_heads": 1}
+        | {"indexer_head_dim": 32, "indexer_budget": 16, "indexer_compress_ratio": 4},
+    ),
     "gemma2": (
         "gemma2",
         _HEADS
@@ -212,3 +247,4 @@ CASES = {
         _HEADS | _EXPERTS | {"sliding_window": WINDOW, "max_position_embeddings": 131072},
     ),
 }
+SPARSE = ("deepseek_v32", "glm5", "qwen4_exp", "glm5_next", "deepseek_v4")  # these have indexers

@@ -69,6 +69,14 @@ def in_older_spelling(config):
             "global_head_dim": wide["head_dim"],
             "num_global_key_value_heads": wide.get("num_key_value_heads"),
         }
+    if "rope_parameters" not in config:
+        return config
+    if config["model_type"] == "deepseek_v4":
+        blocks = config.pop("compress_rates")
+        config["compress_ratios"] = [blocks.get(kind, 0) for kind in config.pop("layer_types")]
+        config["num_hash_layers"] = config.pop("mlp_layer_types").count("hash_moe")
+        del config["partial_rotary_factor"]
+        return config | {"rope_scaling": config.pop("rope_parameters")["compress"]}
     rope = config.pop("rope_parameters")
     kinds = config.pop("layer_types", None)
     if config["model_type"] == "granitemoehybrid":

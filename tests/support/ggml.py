@@ -38,7 +38,10 @@ def llama_cpp_logits(path, tokens, **options):
     """With exact attention, for int `[1, T]`."""
     llama_cpp = pytest.importorskip("llama_cpp", reason="llama.cpp comes with the `peer` extra")
     exact = {"type_k": 0, "type_v": 0, "flash_attn": False, "n_threads": 1, "n_threads_batch": 1}
-    peer = llama_cpp.Llama(str(path), n_ctx=128, logits_all=True, verbose=False, **exact, **options)
+    size = max(128, tokens.shape[1])
+    peer = llama_cpp.Llama(
+        str(path), n_ctx=size, logits_all=True, verbose=False, **exact, **options
+    )
     peer.eval(tokens[0].tolist())
     return peer.scores[None, : tokens.shape[1]].copy()
 

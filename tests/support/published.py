@@ -14,8 +14,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from tests.support import packed
-from tests.support.cases import GLOBAL, LINEAR, LOCAL
-from tests.support.tiny import randomize
+from tests.support.cases import GLM_TOWER, GLOBAL, LINEAR, LOCAL
+from tests.support.tiny import as_published, randomize
 from tests.support.vocabularies import spec_of
 
 
@@ -350,6 +350,31 @@ _NEMOTRON = (
 )
 _SCORE_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 _TRAILING_DRAFT = ("model.layers.2.eh_proj.weight", "model.layers.2.enorm.weight")
+_INDEXED = (
+    _USUAL
+    | _SIGMOID_EXPERTS
+    | {
+        "attention_bias": False,
+        "index_head_dim": 64,
+        "index_n_heads": 32,
+        "index_topk": 8,
+        "kv_lora_rank": 32,
+        "n_group": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 48,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "routed_scaling_factor": 2.5,
+        "scoring_func": "sigmoid",
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "v_head_dim": 16,
+    }
+)
+_DEEPSEEK_ENDS = {"bos_token_id": _BEGIN, "eos_token_id": _END}
+_GLM_ENDS = {"eos_token_id": _GLM_STOPS, "pad_token_id": "<|endoftext|>"}
+_MIXED_STREAMS = {"hc_eps": 1e-6, "hc_mult": 4, "hc_sinkhorn_iters": 20, "swiglu_limit": 10.0}
+_YARN = {"beta_fast": 32, "beta_slow": 1, "type": "yarn"}
 
 PUBLISHED = {
     "Llama-3.3-70B-Instruct": Published(
@@ -492,6 +517,106 @@ PUBLISHED = {
         ["model.layers.0.self_attn.kv_b_proj.weight", _SCORE_BIAS],
         spare_rows=9,
         extra=_TRAILING_DRAFT,
+    ),
+    "DeepSeek-V3.2": Published(
+        _named("deepseek_v32", "DeepseekV32ForCausalLM")
+        | _INDEXED
+        | _DEEPSEEK_ENDS
+        | {
+            "max_position_embeddings": 163840,
+            "n_group": 4,
+            "rope_scaling": _YARN
+            | {"factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+            | {"original_max_position_embeddings": 4096},
+            "rope_theta": 10000,
+            "topk_group": 2,
+        },
+        DEEPSEEK,
+        ["model.layers.0.self_attn.indexer.k_norm.bias", _SCORE_BIAS],
+        extra=_TRAILING_DRAFT,
+    ),
+    "DeepSeek-V4-Flash": Published(
+        _named("deepseek_v4", "DeepseekV4ForCausalLM")
+        | _DEEPSEEK_ENDS
+        | _MIXED_STREAMS
+        | {
+            "compress_ratios": [0, 4, 128, 0],  # the last is the draft's
+            "compress_rope_theta": 160000,
+            "head_dim": 128,
+            "hidden_size": 64,
+            "index_head_dim": 64,
+            "index_n_heads": 32,
+            "index_topk": 2,
+            "max_position_embeddings": 1048576,
+            "moe_intermediate_size": 32,
+            "n_routed_experts": 8,
+            "num_attention_heads": 4,
+            "num_experts_per_tok": 2,
+            "num_hash_layers": 1,
+            "num_hidden_layers": 3,
+            "o_groups": 2,
+            "o_lora_rank": 32,
+            "q_lora_rank": 32,
+            "qk_rope_head_dim": 16,
+            "rope_scaling": _YARN | {"factor": 16, "original_max_position_embeddings": 65536},
+            "rope_theta": 10000,
+            "scoring_func": "sqrtsoftplus",
+            "sliding_window": 8,
+            "topk_method": "noaux_tc",
+        },
+        DEEPSEEK,
+        [
+            *("embed.weight", "head.weight", "hc_head_fn", "layers.0.ffn.gate.tid2eid"),
+            *("layers.1.attn.indexer.compressor.ape", "layers.1.ffn.experts.7.w2.weight"),
+            "layers.0.attn.kv_norm.weight",
+        ],
+        extra=("mtp.0.enorm.weight",),
+    ),
+    "GLM-5.2": Published(
+        _named("glm_moe_dsa", "GlmMoeDsaForCausalLM")
+        | _INDEXED
+        | _GLM_ENDS
+        | {
+            "indexer_rope_interleave": True,
+            "indexer_types": ["full", "shared"],
+            "max_position_embeddings": 1048576,
+            "rms_norm_eps": 1e-5,
+            "rope_interleave": True,
+            "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
+        },
+        GLM,
+        ["model.layers.0.self_attn.indexer.weights_proj.weight", _SCORE_BIAS],
+        {"eos_token_id": _GLM_STOPS},
+        extra=_TRAILING_DRAFT,
+    ),
+    "GLM-5.3-Flash": Published(
+        _named("glm5_next", "Glm5NextForConditionalGeneration")
+        | {
+            "text_config": _INDEXED
+            | _GLM_ENDS
+            | _MIXED_STREAMS
+            | {
+                "head_dim": 0,
+                "index_kpool": 4,
+                "index_kpool_always_select_tail": True,
+                "indexer_types": ["full", "full"],
+                "layer_types": [LINEAR, "deepseek_sparse_attention"],
+                "linear_attn_config": {"num_heads": 4, "head_dim": 32}
+                | {"short_conv_kernel_size": 4, "gate_lower_bound": -5.0},
+                "mla_use_nope": True,
+                "mlp_layer_types": ["dense", "sparse"],
+                "model_type": "glm5_next_text",
+                "qk_rope_head_dim": 0,
+            },
+            "vision_config": GLM_TOWER,
+        },
+        GLM,
+        [
+            "model.language_model.layers.0.hc_attn_fn",
+            "model.language_model.layers.0.self_attn.q_conv1d.weight",
+            "model.language_model.layers.1.self_attn.indexer.index_kpool_compress_ape",
+        ],
+        {"eos_token_id": _GLM_STOPS},
     ),
     "Moonlight-16B-A3B": Published(
         _named("deepseek_v3", "DeepseekV3ForCausalLM")
@@ -668,6 +793,27 @@ PUBLISHED = {
         },
         QWEN._replace(kind="qwen35"),
         ["model.language_model.layers.0.mlp.shared_expert_gate.weight"],
+        spare_rows=9,
+        extra=_DRAFT,
+    ),
+    "Qwen3.8-Flash-Next": Published(
+        _named("qwen4_exp", "Qwen4ExpForConditionalGeneration")
+        | _QWEN35
+        | {
+            "text_config": {k: v for k, v in _QWEN35_TEXT.items() if k != "intermediate_size"}
+            | _QWEN_EXPERTS
+            | {"model_type": "qwen4_exp_text", "shared_expert_intermediate_size": 32}
+            | {"hc_count": 4, "hc_lowrank": 16, "output_gate_type": "sigmoid"}
+            | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+            | {"indexer_budget": 8, "indexer_compress_ratio": 4}
+            | {"ple_layer_ids": [2], "ple_embed_dim": 64, "ngram_size": 3, "heads_per_ngram": 8}
+            | {"ngram_vocab_size_base": 100, "split_ngram_parts": 128}
+        },
+        QWEN._replace(kind="qwen35"),
+        [
+            "model.language_model.hyper_connection_mixer.hc_norm.weight",
+            "model.language_model.layers.1.ple.ple_embedding.ngram_embedding.shard_127.weight",
+        ],
         spare_rows=9,
         extra=_DRAFT,
     ),
@@ -882,10 +1028,10 @@ def write_published(folder, published):
     with torch.no_grad():
         randomize(model.float())
         for tensor in model.state_dict().values():
-            tensor.copy_(tensor.bfloat16())
+            tensor.copy_(_in_bfloat16(tensor))
     model.save_pretrained(folder)
-    tensors = {name: t.bfloat16() for name, t in load_file(folder / "model.safetensors").items()}
-    tensors |= {name: torch.ones(64) for name in published.extra}
+    tensors = {name: _in_bfloat16(t) for name, t in load_file(folder / "model.safetensors").items()}
+    tensors = as_published(tensors) | {name: torch.ones(64) for name in published.extra}
     if "quantization_config" in config:
         _pack_experts(model, tensors)
 
@@ -894,6 +1040,10 @@ def write_published(folder, published):
     generation = _with_ids(published.generation or {}, ids)
     (folder / "generation_config.json").write_text(json.dumps(generation))
     return model
+
+
+def _in_bfloat16(tensor):
+    return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
 def _pack_experts(model, tensors):

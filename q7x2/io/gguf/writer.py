@@ -19,12 +19,14 @@ from q7x2.arguments import checked_count
 from q7x2.errors import ArgumentError, naming_place
 from q7x2.io.atomic import atomic_files
 from q7x2.io.container import (
+    TensorData,
     TensorInfo,
     check_finished,
     check_names,
     write_tensors,
 )
 from q7x2.io.gguf import layout
+from q7x2.io.names import BY_GROUP
 from q7x2.io.paths import StrPath, expand_home
 from q7x2.quants.formats.table import GGUF_TYPES
 
@@ -88,7 +90,7 @@ def plan_shards(
 
 def save_gguf(
     shards: Sequence[Shard],
-    data: Iterable[np.ndarray],
+    data: Iterable[TensorData],
     *,
     overwrite: bool = False,
     inputs: Iterable[StrPath] = (),
@@ -114,7 +116,7 @@ def write_gguf(
     stream: BinaryIO,
     metadata: Mapping[str, Any],
     infos: Sequence[TensorInfo],
-    data: Iterable[np.ndarray],
+    data: Iterable[TensorData],
 ) -> None:
     """Write a GGUF file, taking one array from `data` for each of `infos` in turn.
 
@@ -165,8 +167,11 @@ def _header(metadata: Mapping[str, Any], infos: Sequence[TensorInfo]) -> bytes:
     for info in infos:
         if info.format not in GGUF_TYPES:
             raise ArgumentError(f"Tensor {info.name!r} is {info.format}, which GGUF cannot hold.")
-        size, rank = layout.padded(info.nbytes, alignment), len(info.shape)
-        fields = (rank, *reversed(info.shape), GGUF_TYPES[info.format], offset)
+        shape = info.shape
+        if info.name.endswith(BY_GROUP) and len(shape) == 3:  # see `spellings.gguf_tensors`
+            shape = shape[0] * shape[1], shape[2]
+        size, rank = layout.padded(info.nbytes, alignment), len(shape)
+        fields = (rank, *reversed(shape), GGUF_TYPES[info.format], offset)
         parts += [_string(info.name), struct.pack(f"<I{rank}QIQ", *fields)]
         offset += size
     header = b"".join(parts)

@@ -29,6 +29,10 @@ def read_blocks(module: Module, config: Settings) -> Tensor:
 
 def read_fp8(module: Module, config: Settings) -> Tensor:
     scale = f"{module.leaf}_scale"
+    if module.has("scale"):  # DeepSeek V4's name. Its experts may be FP4, in pairs stored as int8
+        scale = "scale"
+        if module.codes.format == "I8":
+            return mxfp4(module, module.unpacked_shape(4), scale)
     scale = scale if module.has(scale) else f"{scale}_inv"
     return fp8(module, scale, block_shape(config, "weight_block_size"))
 

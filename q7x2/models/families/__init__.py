@@ -8,10 +8,13 @@ from q7x2.io.known_keys import MODEL_CONFIG
 from q7x2.io.settings import Settings
 from q7x2.models.families.bert import BERT
 from q7x2.models.families.deepseek import DEEPSEEK2
+from q7x2.models.families.deepseek4 import DEEPSEEK4
+from q7x2.models.families.deepseek_sparse import DEEPSEEK32, GLM_DSA
 from q7x2.models.families.gemma2 import GEMMA2
 from q7x2.models.families.gemma3 import GEMMA3, GEMMA_EMBEDDING
 from q7x2.models.families.gemma4 import GEMMA4
 from q7x2.models.families.glm import GLM4_MOE
+from q7x2.models.families.glm_next import GLM5_NEXT
 from q7x2.models.families.gpt_oss import GPT_OSS
 from q7x2.models.families.granite import GRANITE, GRANITE_MOE
 from q7x2.models.families.granite_hybrid import GRANITE_HYBRID
@@ -26,6 +29,7 @@ from q7x2.models.families.nomic import NOMIC_BERT
 from q7x2.models.families.phi import PHI3
 from q7x2.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from q7x2.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
+from q7x2.models.families.qwen_next import QWEN4_EXP
 from q7x2.models.families.smollm3 import SMOLLM3
 from q7x2.models.mapping.family import Family
 
@@ -39,7 +43,11 @@ FAMILIES = (
     SMOLLM3,
     MISTRAL3,
     DEEPSEEK2,
+    DEEPSEEK32,
+    DEEPSEEK4,
     GLM4_MOE,
+    GLM_DSA,
+    GLM5_NEXT,
     GRANITE,
     GRANITE_MOE,
     GRANITE_HYBRID,
@@ -52,6 +60,7 @@ FAMILIES = (
     QWEN3_NEXT,
     QWEN35,
     QWEN35_MOE,
+    QWEN4_EXP,
     GEMMA2,
     GEMMA3,
     GEMMA4,

@@ -21,10 +21,11 @@ from q7x2.models.spec import Dense, LatentAttention, LayerSpec, ModelSpec, Route
 
 _ADJACENT = "q7x2.rope.interleaved"  # llama.cpp always pairs neighbours in this architecture
 # llama.cpp takes a model of these depths for DeepSeek-V2-Lite. The key marks one that is not.
-_LITE_DEPTHS, _NOT_LITE = (26, 27), "q7x2.attention.has_q_lora"
+_LITE_DEPTHS, NOT_LITE = (26, 27), "q7x2.attention.has_q_lora"
 _DENSE_LAYERS = "leading_dense_block_count"
+_WITHOUT_LIST = ("deepseek_v3", "kimi_k2", "glm4_moe")  # their classes read no `mlp_layer_types`
 _LOG_SHARE = 0.1  # `rope.LOG_MULTIPLIER` holds `mscale_all_dim` times this, in this architecture
-_DEFAULTS = common.DEFAULTS | {
+DEFAULTS = common.DEFAULTS | {
     "vocab_size": 129280,
     "hidden_size": 7168,
     "intermediate_size": 18432,
@@ -46,7 +47,7 @@ _DEFAULTS = common.DEFAULTS | {
     "routed_scaling_factor": 2.5,
     "norm_topk_prob": True,
 }
-_GLM_LITE = _DEFAULTS | {
+_GLM_LITE = DEFAULTS | {
     "vocab_size": 154880,
     "hidden_size": 2048,
     "intermediate_size": 10240,
@@ -102,8 +103,13 @@ def expert_keys(config: Settings) -> dict[str, Any]:
 
 
 def _dense_layers(config: Settings) -> int:
-    if config.text("model_type") != "glm4_moe_lite":
-        return config.count("first_k_dense_replace", 0, least=0)
+    model_type, stated = (
+        config.text("model_type"),
+        config.count("first_k_dense_replace", 0, least=0),
+    )
+    is_listed = "mlp_layer_types" in config and model_type not in _WITHOUT_LIST
+    if not (is_listed or model_type == "glm4_moe_lite"):
+        return stated
     kinds = config.items("mlp_layer_types", ["dense"])
     if "sparse" in kinds[: (count := kinds.count("dense"))]:
         raise UnsupportedError(
@@ -166,7 +172,7 @@ def expert_config(spec: ModelSpec) -> Config:
 # The attention.
 
 
-def _head_keys(rank: int, rotated: int, key_dim: int, value_dim: int) -> dict[str, Any]:
+def head_keys(rank: int, rotated: int, key_dim: int, value_dim: int) -> dict[str, Any]:
     """To llama.cpp, the latent is the one key-value head. The `_mla` keys are the true widths."""
     return {
         "attention.head_count_kv": 1,
@@ -181,10 +187,10 @@ def _derived_keys(config: Settings) -> dict[str, Any]:
     rank, rotated = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
     key_dim = config.count("qk_nope_head_dim") + rotated
     keys = common.derived_keys(config.changed({"head_dim": rotated})) | expert_keys(config)
-    keys |= _head_keys(rank, rotated, key_dim, config.count("v_head_dim"))
+    keys |= head_keys(rank, rotated, key_dim, config.count("v_head_dim"))
     keys["attention.q_lora_rank"] = config.count("q_lora_rank", 0, least=0)
     if keys["attention.q_lora_rank"] and common.layer_count(config) in _LITE_DEPTHS:
-        keys[_NOT_LITE] = True
+        keys[NOT_LITE] = True
     keys[_ADJACENT] = None if config.flag("rope_interleave", True) else False
 
     given = rope.parameters(config)
@@ -209,7 +215,7 @@ def _yarn_keys(given: Settings, factor: float) -> dict[str, Any]:
     return {rope.LOG_MULTIPLIER: multiplier or None} | rope.magnitude_key(given, factor, implied)
 
 
-def _attention(gguf: Settings, has: Has) -> LatentAttention:
+def attention(gguf: Settings, has: Has) -> LatentAttention:
     # Older files lack the `_mla` keys, and have the heads' widths under the plain ones.
     suffix = "_mla" if "attention.key_length_mla" in gguf else ""
     key_dim = gguf.count(f"attention.key_length{suffix}")
@@ -261,7 +267,7 @@ def _split_rules(source: str) -> tuple[Rule, ...]:
 
 def _newer_keys(spec: ModelSpec) -> dict[str, Any]:
     mixer = _latent(spec.layers[0])
-    return _head_keys(mixer.rank, mixer.rope.dims, mixer.key_dim, mixer.value_dim)
+    return head_keys(mixer.rank, mixer.rotated_dim, mixer.key_dim, mixer.value_dim)
 
 
 def _promised(config: Settings) -> list[str]:
@@ -271,6 +277,7 @@ def _promised(config: Settings) -> list[str]:
 
 def _config(spec: ModelSpec, config: Config) -> Config:
     mixer = _latent(spec.layers[0])
+    assert mixer.rope is not None
     turns = rope.config(mixer.rope, mixer.rope.dims, {})
     if mixer.scale and mixer.rope.factor > 1:
         stretch = math.sqrt(mixer.scale * math.sqrt(mixer.key_dim))
@@ -290,12 +297,12 @@ def _config(spec: ModelSpec, config: Config) -> Config:
 
 
 def _layer(gguf: Settings, has: Has) -> LayerSpec:
-    return common.layer(gguf, has, _attention(gguf, has), **feed_forward(gguf, has))
+    return common.layer(gguf, has, attention(gguf, has), **feed_forward(gguf, has))
 
 
 DEEPSEEK2 = Family(
     "deepseek2",
-    model_types={"deepseek_v3": _DEFAULTS, "kimi_k2": _DEFAULTS, "glm4_moe_lite": _GLM_LITE},
+    model_types={"deepseek_v3": DEFAULTS, "kimi_k2": DEFAULTS, "glm4_moe_lite": _GLM_LITE},
     keys=(*common.KEYS, *EXPERT_KEYS, Key("attention.kv_lora_rank", "kv_lora_rank")),
     derived_keys=_derived_keys,
     generated=lambda config: {},
@@ -316,7 +323,7 @@ DEEPSEEK2 = Family(
     biases=("exp_probs_b",),
     misread={
         _ADJACENT: "has rope_interleave turned off, and llama.cpp always interleaves",
-        _NOT_LITE: "has a q_lora_rank, which llama.cpp refuses in a model of 26 or 27 layers",
+        NOT_LITE: "has a q_lora_rank, which llama.cpp refuses in a model of 26 or 27 layers",
     },
     older_gguf_rules=_split_rules(in_layer("{i}", "attn_kv_b.weight")),
     newer_gguf_keys=_newer_keys,

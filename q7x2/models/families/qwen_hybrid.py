@@ -98,7 +98,7 @@ def _keys_with_sections(config: Settings) -> dict[str, Any]:
     return _keys(config) | {_SECTIONS: [*sections, 0, 0, 0, 0][:4]}
 
 
-def _layer_with_axes(gguf: Settings, has: Has) -> LayerSpec:
+def layer_with_axes(gguf: Settings, has: Has) -> LayerSpec:
     """A layer of Qwen3.5, whose rotated pairs take turns to follow time, the row and the column.
 
     Once the row or the column has its section's number of pairs, its turns go to time.
@@ -193,7 +193,7 @@ QWEN35 = replace(
         layer_rule("ssm_out.*", "linear_attn.out_proj.*", columns=tiled_values),
     ),
     older_gguf_rules=(),
-    spec=lambda gguf, has: common.model(gguf, has, _layer_with_axes),
+    spec=lambda gguf, has: common.model(gguf, has, layer_with_axes),
     config=partial(_config, common.named("qwen3_5_text", "Qwen3_5")),
 )
 

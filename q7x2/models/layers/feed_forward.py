@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2.io.names import ROUTES
 from q7x2.models.layers.scope import Scope
 from q7x2.models.spec import Activation, Dense, Routed
 
 # A caller that runs the experts itself gives their weighted sum as an array of this name.
 EXPERTS_SUM = "experts.sum"
 _CLAMP = 7  # GPT-OSS's limit on the gate and the up projection
+_LEAST_SCORE = -80  # whose softplus float32 still holds
 _GELU_ALPHA = 1.702  # makes `x * sigmoid(alpha * x)` close to GELU
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -30,10 +32,10 @@ def dense(spec: Dense, scope: Scope, x: Array, suffix: str = "") -> Array:
     return scope.project(_hidden(spec, parts), f"ffn_down{suffix}")[0]
 
 
-def routed(spec: Routed, scope: Scope, x: Array, router_input: Array) -> Array:
-    """`[B, T, width]` to the same shape, through the experts that `router_input` selects."""
+def routed(spec: Routed, scope: Scope, x: Array, router_input: Array, ids: Array | None) -> Array:
+    """`[B, T, width]` to the same shape, through the experts that the router or `ids` select."""
     (scores,) = scope.project(router_input, "ffn_gate_inp", dtype=jnp.float32)
-    chosen, weights = _route(spec, scope, scores)
+    chosen, weights = _route(spec, scope, scores, ids)
     chosen, weights = scope.offer("experts.chosen", chosen), scope.offer("experts.weights", weights)
 
     (tokens,) = scope.project(x, "ffn_latent_down") if spec.latent_width else (x,)
@@ -64,19 +66,27 @@ def _experts_sum(spec: Routed, scope: Scope, x: Array, chosen: Array, weights: A
     return jnp.asarray(sum(terms))
 
 
-def _route(spec: Routed, scope: Scope, scores: Array) -> tuple[Array, Array]:
+def _route(spec: Routed, scope: Scope, scores: Array, ids: Array | None) -> tuple[Array, Array]:
     """Each token's experts and their weights, `[B, T, chosen]`, from scores `[B, T, experts]`."""
     # The experts' weights are `exp(logits)`, up to a factor for each token in a softmax.
     logits = jax.nn.log_sigmoid(scores) if spec.sigmoid else scores
-    if spec.score_bias or spec.groups > 1:
+    if spec.softplus:
+        logits = jnp.log(jax.nn.softplus(scores.clip(_LEAST_SCORE))) / 2
+    if spec.hashed_ids:
+        assert ids is not None
+        routes = scope.stack.arrays[ROUTES][scope.layer_index, ids]
+        chosen = routes.astype(jnp.int32).clip(0, spec.experts - 1)
+        best = jnp.take_along_axis(logits, chosen, axis=-1, mode="clip")
+    elif spec.score_bias or spec.groups > 1:
         affinity = jax.nn.sigmoid(scores) if spec.sigmoid else jax.nn.softmax(scores)
+        affinity = jnp.exp(logits) if spec.softplus else affinity
         if spec.score_bias:
             affinity += scope.array("exp_probs_b.bias")[None, None]
         _, chosen = lax.top_k(_within_best_groups(spec, affinity), spec.chosen)
         best = jnp.take_along_axis(logits, chosen, axis=-1, mode="clip")
     else:
         best, chosen = lax.top_k(logits, spec.chosen)
-    if spec.renormalize or not spec.sigmoid:
+    if spec.renormalize or not (spec.sigmoid or spec.softplus):
         best -= jax.nn.logsumexp(best if spec.renormalize else logits, -1, keepdims=True)
     return chosen, spec.scale * jnp.exp(best)
 
@@ -97,6 +107,8 @@ def _hidden(spec: Dense | Routed, parts: list[Array]) -> Array:
     if not spec.gated:
         return ACTIVATIONS[spec.activation](*parts)
     gate, up = parts if len(parts) == 2 else jnp.split(parts[0], 2, axis=-1)
+    if spec.limit:
+        gate, up = jnp.minimum(gate, spec.limit), jnp.clip(up, -spec.limit, spec.limit)
     if spec.activation == "clamped_silu":
         gate, up = jnp.minimum(gate, _CLAMP), jnp.clip(up, -_CLAMP, _CLAMP)
         return ACTIVATIONS["quick_gelu"](gate) * (up + 1)

@@ -6,6 +6,7 @@ from jax import Array
 
 from q7x2.io.names import DENSE, FIRST_DENSE
 from q7x2.models.layers.scope import Scope
+from q7x2.models.layers.streams import head_input
 from q7x2.models.spec import ModelSpec, Pooling
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
@@ -22,6 +23,8 @@ def head(
     either gives what `spec.pooling` makes of each text, `[B, 1, width or labels]`.
     """
     scope = Scope(outer, 0, mask, spec.norm_eps, request, spec.layers[-1].norm == "layer")
+    if streams := spec.layers[-1].streams:
+        x = head_input(streams, scope, x)
     if spec.has_final_norm:
         x = scope.norm(x, spec.final_norm)
     if pooled:

@@ -14,6 +14,7 @@ from q7x2.models.mixer_specs import Rope
 from q7x2.models.spec import Encoder, LayerSpec, ModelSpec, ropes
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
+from q7x2.models.weights.host_table import HostTable
 
 
 class Overrides(NamedTuple):
@@ -33,6 +34,11 @@ class Positions(NamedTuple):
     mask: Array  # [B, T], true at real tokens and false at padding
     rotations: dict[Rope, Rotation]
     group_ends: Array | None = None  # [B, T]: the index of the last token in each token's group
+    tokens: Array | None = None  # [B, T]: the ids, for the layers that hash them; 0 at padding
+    table: HostTable | None = None  # of n-grams
+
+    def of_tokens(self, tokens: Array, table: HostTable | None) -> "Positions":
+        return self._replace(tokens=jnp.where(self.mask, tokens, 0), table=table)
 
 
 def positions_of(
@@ -90,7 +96,7 @@ def embed(
     types: Array | None = None,
     embeddings: Array | None = None,
 ) -> tuple[Array, Array | None, Taps]:
-    """The first layer's input `[B, T, width]`, any per-layer embeddings, and the requested taps.
+    """The first layer's input `[B, T, stream_width]`, any per-layer embeddings, and the taps.
 
     Per-layer embeddings are `[B, T, layers, side_width]`, and `embeddings` do not replace their
     look-up. `types` `[B, T]` are an encoder's token types, all 0 if None.
@@ -105,6 +111,8 @@ def embed(
     if spec.embedding_norm:
         rows = scope.norm(rows, None)
     x = (rows * spec.embedding_scale).astype(dtype)
+    if streams := spec.layers[0].streams:  # each starts as the embedding
+        x = jnp.tile(x, (1, 1, streams.count))
     if not spec.side_width:
         return x, None, scope.taps
     shape = (*tokens.shape, len(spec.layers), spec.side_width)

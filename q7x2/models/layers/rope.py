@@ -35,10 +35,11 @@ def rotation(
 
 
 def rotate(x: Array, rope: Rope, tables: Rotation) -> Array:
-    """Rotate the first `rope.dims` values of each head of `[B, T, heads, D]`."""
-    cos, sin = tables
-    turning = x[..., : rope.dims].astype(jnp.float32)
+    """Rotate the first or the last `rope.dims` values of each head of `[B, T, heads, D]`."""
+    (cos, sin), start = tables, x.shape[-1] - rope.dims if rope.trailing else 0
+    turning = x[..., start : start + rope.dims].astype(jnp.float32)
     pairs, axis = ((-1, 2), -1) if rope.adjacent else ((rope.parts, 2, -1), -2)
     partners = jnp.flip(turning.reshape(*x.shape[:-1], *pairs), axis).reshape(turning.shape)
     turned = (turning * cos + partners * sin).astype(x.dtype)
-    return jnp.concatenate([turned, x[..., rope.dims :]], -1)
+    parts = [x[..., :start], turned] if rope.trailing else [turned, x[..., rope.dims :]]
+    return jnp.concatenate(parts, -1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from q7x2.io.names import in_layer
 from q7x2.models.taps import Request, Taps
@@ -23,13 +23,13 @@ class Kind(NamedTuple):
 
 
 Results = dict[int, Any]  # for each stack, a pytree with a leading axis over its layers
-Body = Callable[[Kind, Index, Array, Results], tuple[Array, Any]]
+Body = Callable[[Kind, Index, Any, Results], tuple[Any, Any]]
 
 
 def scan_layers(
-    kinds: Sequence[Kind], body: Body, x: Array, first: Index = 0, earlier: Results | None = None
-) -> tuple[Array, Results]:
-    """Pass `x` through `body(kind, layer number, x, results so far)` for each of `kinds`.
+    kinds: Sequence[Kind], body: Body, x: Any, first: Index = 0, earlier: Results | None = None
+) -> tuple[Any, Results]:
+    """Pass a pytree `x` through `body(kind, layer number, x, results so far)` for each of `kinds`.
 
     Layers of one kind can share a trace of `body`, so a repeating pattern becomes a `lax.scan`,
     and a repeat within it a nested scan. Five local layers and a global one, eight times over,

@@ -65,6 +65,10 @@ class Scope:
         if f"{name}.lora_a" in self.stack.arrays:
             a, b = self.array(f"{name}.lora_a"), self.array(f"{name}.lora_b")
             rows += jnp.einsum("r...,rk->...k", b[:, ids], a, precision="highest")
+        return self.looked_up(name, ids, rows)
+
+    def looked_up(self, name: str, ids: Array, rows: Array) -> Array:
+        """Offer the `rows` that a table has given for token `ids`."""
         if self.request.intercept is not None:
             rows = self.request.intercept(self, name, ids, rows, None)
         return self.offer(f"{name}.output", rows)

@@ -25,7 +25,7 @@ from q7x2.io.spellings import Standard, standardized
 from q7x2.io.tensor import MisshapenError, Tensor
 from q7x2.models.expected import expected_tensors, spare_names
 from q7x2.models.families import family_of_config, family_of_gguf
-from q7x2.models.mapping import drafts, pooling
+from q7x2.models.mapping import drafts, ngrams, pooling
 from q7x2.models.mapping.common import EXPERT_STACKS
 from q7x2.models.mapping.family import Family, Has, Rule, Spec
 from q7x2.models.mapping.translation import Translator, candidates
@@ -219,13 +219,15 @@ def _bind_folder(container: Container, source: Standard, pooled_as: Path | None)
     if not family.is_encoder:
         metadata |= pooling.decoder_keys(config, gguf)
     metadata |= (pooling_keys := pooling.keys(pooled_as or container.folder, gguf))
-    _, table = next(candidates(family.rules, EMBEDDING))
-    embedding, head = source.tensors.get(table), source.tensors.get(_HEAD)
+    stored_keys, tensors = ngrams.from_folder(gguf, source.tensors)
+    metadata |= stored_keys
+    tables = (tensors.get(name) for _, name in candidates(family.rules, EMBEDDING))
+    embedding, head = next(filter(None, tables), None), tensors.get(_HEAD)
     is_tied = _is_tied(config, embedding, head, container, needs_head=not pooling_keys)
     head = head or embedding
     pooled, last_rules = pooling.tensors(pooled_as or container.folder, gguf, source.tensors, head)
     rules = (*family.rules, *EXPERT_STACKS, *last_rules, *([_HEAD_AS_EMBEDDING] if is_tied else []))
-    translator = Translator(rules, source.tensors | pooled, family.generated(config))
+    translator = Translator(rules, tensors | pooled, family.generated(config))
     promises = family.promised(config)
 
     def is_promised(name: str) -> bool:

@@ -111,11 +111,11 @@ def named(model_type: str, stem: str) -> Config:
 
 
 def require(config: Settings, **required: Any) -> None:
-    """Refuse a config.json that gives any of these keys another value."""
+    """Refuse settings that give any of these keys another value."""
     for key, value in required.items():
-        if key in config and config.values[key] != value:
+        if key in config and (found := config.values[config.full_name(key)]) != value:
             raise UnsupportedError(
-                f"{config.origin} has {key} = {config.values[key]!r:.60}, but q7x2 runs this "
+                f"{config.origin} has {key} = {found!r:.60}, but q7x2 runs this "
                 f"family with {value!r} only."
             )
 

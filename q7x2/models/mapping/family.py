@@ -52,6 +52,7 @@ class Rule:
         by_head: GGUF has a matrix for each head, and the source one for all. `rows` picks theirs,
             head after head, and `transposed` then applies to each head's matrix.
         kernel: Takes a tower's patch kernel and its spec, and gives one frame of it.
+        integers: It holds numbers of experts or the like: int64 in a folder, and int32 in GGUF.
     """
 
     gguf: str
@@ -64,6 +65,7 @@ class Rule:
     flat: bool = False
     by_head: bool = False
     kernel: Callable[[Tensor, Any], Tensor] | None = None
+    integers: bool = False
 
 
 class Key(NamedTuple):

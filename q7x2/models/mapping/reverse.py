@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from q7x2.errors import UnsupportedError
+from q7x2.io.names import NGRAM_TABLE
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import expected_tensors
 from q7x2.models.families import family_of_config
-from q7x2.models.mapping import pooling, rope
+from q7x2.models.mapping import ngrams, pooling, rope
 from q7x2.models.mapping.family import Family, Rule
 from q7x2.models.mapping.translation import candidates, layer_spec_of, row_axis, source_shape
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.tensor_spec import TensorSpec
+from q7x2.quants.formats.table import DTYPES
 
 # The flags of config.json that are set if a model has these biases.
 _BIAS_FLAGS = {
@@ -78,6 +80,8 @@ def _lost(
     gguf = family.settings(family.metadata(settings), settings.origin)
     if not family.is_encoder:
         gguf = gguf.over(pooling.decoder_keys(settings, gguf))
+    if spec.ngrams:  # the folder holds these in a tensor
+        gguf = gguf.changed({ngrams.MULTIPLIERS: list(spec.ngrams.multipliers)})
     again = family.spec(gguf, tensors.__contains__)
     # These are in other files than config.json.
     again = replace(again, suppressed_tokens=spec.suppressed_tokens, pooling=spec.pooling)
@@ -124,6 +128,7 @@ def restored(
     tensor_specs, rules = expected_tensors(spec), family.rules
     implied = {*family.generated(settings), *(name for name in tensors if name.startswith("rope_"))}
     remaining = {name: tensor for name, tensor in tensors.items() if name not in implied}
+    whole = ngrams.to_folder(spec, remaining.pop(NGRAM_TABLE)) if spec.ngrams else {}
     # Some GGUF tensors have no rule: multiply scales into their weights, and split fused experts.
     for name in [name for name in remaining if not any(candidates(rules, name))]:
         weight = name.removesuffix("scale") + "weight"
@@ -149,10 +154,11 @@ def restored(
 
     # Experts are written one after another, so keep the last stack that was dequantized.
     floats = lru_cache(maxsize=1)(lambda name: remaining[name].floats())
-    return {
-        source: Tensor("F32", parts[0].whole_shape, partial(_whole, parts, floats), (source,))
-        for source, parts in pieces.items()
-    }
+    for source, parts in pieces.items():
+        format = "I64" if parts[0].rule.integers else "F32"
+        read = partial(_whole, parts, floats, DTYPES[format])
+        whole[source] = Tensor(format, parts[0].whole_shape, read, (source,))
+    return whole
 
 
 def _half(fused: Tensor, half: int) -> Tensor:
@@ -161,11 +167,13 @@ def _half(fused: Tensor, half: int) -> Tensor:
     return Tensor("F32", shape, lambda: np.split(fused.floats(), 2, axis=1)[half], fused.sources)
 
 
-def _whole(pieces: list[_Piece], floats: Callable[[str], np.ndarray]) -> np.ndarray:
+def _whole(
+    pieces: list[_Piece], floats: Callable[[str], np.ndarray], dtype: np.dtype
+) -> np.ndarray:
     """Assemble a Hugging Face tensor, by writing each piece to where its rule takes it from."""
     if sum(math.prod(piece.expected.shape) for piece in pieces) != math.prod(pieces[0].whole_shape):
         raise UnsupportedError(f"Tensor {pieces[0].name!r} lacks the one that it is stored with.")
-    whole = np.empty(pieces[0].whole_shape, np.float32)
+    whole = np.empty(pieces[0].whole_shape, dtype)
     for name, expert, expected, rule, layer in pieces:
         values = floats(name) if expert is None else floats(name)[expert]
         if rule.by_head and rule.rows is not None:

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from q7x2.models.expected import expected_in_layer
 from q7x2.models.mapping.family import Rule, Selection, ValueMap
 from q7x2.models.spec import Attention, DeltaRule, LayerSpec
 
@@ -50,6 +51,17 @@ def half(index: int, part: str = "routed") -> Callable[[LayerSpec], Selection]:
     def select(layer: LayerSpec) -> Selection:
         width = attrgetter(part)(layer).width
         return Selection(index * width + np.arange(width), 2 * width)
+
+    return select
+
+
+def part_of(names: tuple[str, ...], name: str) -> Callable[[LayerSpec], Selection]:
+    """The rows of one of a layer's matrices `names`, where those lie one below the other."""
+
+    def select(layer: LayerSpec) -> Selection:
+        tensors = expected_in_layer(layer)
+        ends = np.cumsum([0, *(tensors[f"{each}.weight"].shape[0] for each in names)]).tolist()
+        return Selection(np.arange(*ends[names.index(name) :][:2]), ends[-1])
 
     return select
 

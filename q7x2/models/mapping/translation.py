@@ -116,6 +116,11 @@ def row_axis(expected: TensorSpec, name: str) -> int:
 def _transformed(source: Tensor, rule: Rule, expected: TensorSpec, spec: Any, name: str) -> Tensor:
     """`source` with `rule` applied. A quantized tensor stays packed."""
     layer = layer_spec_of(spec, name)
+    if rule.integers:
+        if source.format not in _INTEGER_FORMATS:
+            raise MisshapenError(f"Tensor {source.sources[0]!r} is {source.format}, not integers.")
+        whole = source.reshaped(expected.shape)
+        return Tensor("I32", whole.shape, lambda: whole.floats().astype(np.int32), whole.sources)
     if rule.kernel is not None:
         source = rule.kernel(_as_float32(source, rule), spec)
     # Bare FP8 values are no scheme's codes, and few builds of llama.cpp would read them.

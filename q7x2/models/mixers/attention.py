@@ -10,6 +10,7 @@ On a mesh, each device holds the pools of its own KV heads, and attends with the
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,7 @@ class AttentionMixer(Mixer):
                 "k": scope.offer(_KEYS, prepared(k, "attn_k_norm")),
                 "v": scope.norm(v, None) if spec.value_norm else v,
             }
-        mixed = self._attended(scope, q, new, inputs)
+        mixed, new = self._attention(scope, q, new, inputs, x, None)
         if spec.gated:
             mixed *= jax.nn.sigmoid(gate)
         if spec.separate_gate:
@@ -126,6 +127,12 @@ class AttentionMixer(Mixer):
         wanted = row_pages[np.unique(at // cache.page_size % len(row_pages))]
         return by_page(key, array, cache.dtype, cache.page_size)[:, wanted]
 
+    def _attention(
+        self, scope: Scope, q: Array, new: Store, inputs: MixerInputs, x: Array, bottleneck: Any
+    ) -> tuple[Array, Store]:
+        """The heads' outputs, and the cache's new entries. The last two are for an indexer."""
+        return self._attended(scope, q, new, inputs), new
+
     def _attended(self, scope: Scope, q: Array, new: Store, inputs: MixerInputs) -> Array:
         """`attend`, which never forms the probabilities. They are computed apart if asked for."""
         spec, past, mesh = self.spec, inputs.past, scope.stack.mesh
@@ -175,24 +182,28 @@ class LatentAttentionMixer(AttentionMixer):
 
     def mix(self, scope: Scope, x: Array, inputs: MixerInputs) -> tuple[Array, Store]:
         spec, tables = self.latent_spec, inputs.rotation
-        assert tables is not None
-        normed = replace(scope, norm_eps=spec.norm_eps).norm
+        normed, bottleneck = replace(scope, norm_eps=spec.norm_eps).norm, None
+
+        def rotated(part: Array, tap: str) -> Array:
+            if spec.rope is None or tables is None:
+                return part
+            return scope.offer(tap, rotate(part, spec.rope, tables))
 
         kv, q = scope.project(x, *spec._input_projections())
         latent, position_key = jnp.split(kv[:, :, None], [spec.rank], axis=-1)
-        position_key = scope.offer(_KEYS, rotate(position_key, spec.rope, tables))
-        new = {"k": position_key, "v": normed(latent, "attn_kv_a_norm")}
+        new = {"k": rotated(position_key, _KEYS), "v": normed(latent, "attn_kv_a_norm")}
 
         if spec.query_rank:
-            (q,) = scope.project(normed(q, "attn_q_a_norm"), "attn_q_b")
+            bottleneck = normed(q, "attn_q_a_norm")
+            (q,) = scope.project(bottleneck, "attn_q_b")
         q = q.reshape(*x.shape[:2], spec.heads, spec.key_dim)
         content_query, position_query = jnp.split(q, [spec.unrotated_dim], axis=-1)
         latent_query = scope.project_heads(content_query, "attn_k_b")
-        position_query = scope.offer(_QUERIES, rotate(position_query, spec.rope, tables))
-        q = jnp.concatenate([latent_query, position_query], axis=-1)
+        q = jnp.concatenate([latent_query, rotated(position_query, _QUERIES)], axis=-1)
         q = _with_temperature(q, spec.sharpening, inputs.past)
 
-        mixed = scope.project_heads(self._attended(scope, q, new, inputs), "attn_v_b")
+        mixed, new = self._attention(scope, q, new, inputs, x, bottleneck)
+        mixed = scope.project_heads(mixed, "attn_v_b")
         (output,) = scope.project(mixed.reshape(*x.shape[:2], -1), "attn_output")
         return output, new
 

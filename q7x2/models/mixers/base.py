@@ -13,6 +13,8 @@ from q7x2.models.layers.scope import Scope
 from q7x2.models.pages import Paging, Store
 from q7x2.quants.products.matrix import Index
 
+PICKS = "picks"  # among a mixer's new entries: its indexer's, for later layers and not the cache
+
 
 class MixerInputs(NamedTuple):
     """What a mixer gets beside the tokens' vectors. Each is None where it does not apply."""
@@ -21,6 +23,8 @@ class MixerInputs(NamedTuple):
     past: Any  # the mixer's `view` of the cache
     shared_kv: Store | None  # the new cache entries of the layer that it `borrows` from
     group_ends: Array | None  # [B, T]: the index of the last token in each token's group
+    index_rotation: Rotation | None = None  # the tables for its indexer's `rope`
+    picks: Array | None = None  # [B, T, chosen]: those of the last indexer that `lends` them
 
 
 class Mixer(ABC):
@@ -65,6 +69,10 @@ class Mixer(ABC):
     def truncation_limit(self, cache: Paging) -> float:
         """The most tokens that a row may hold and still be truncated to any length."""
         return 0
+
+    def overwritten(self, store: Store) -> Store:
+        """The arrays of a store that a `truncation_limit` is due to."""
+        return store
 
     @abstractmethod
     def written(self, key: str, array: np.ndarray, at: np.ndarray, cache: Paging) -> np.ndarray:

@@ -4,6 +4,8 @@ Each head keeps a matrix `S` that maps keys to values. A token decays it, correc
 it gives for the token's key, and then reads it with the token's query:
 
     S = exp(g) S;   S += outer(k, beta (v - k S));   output = q S
+
+In Kimi's form, each row of `S` has a `g` of its own.
 """
 
 import jax
@@ -12,11 +14,19 @@ from jax import Array, lax
 
 from q7x2.models.layers.scope import Scope
 from q7x2.models.mixers.base import MixerInputs
-from q7x2.models.mixers.recurrent import RecurrentMixer, convolve, decays, exact_einsum, scan_chunks
+from q7x2.models.mixers.recurrent import (
+    CHUNK,
+    RecurrentMixer,
+    convolve,
+    decays,
+    exact_einsum,
+    scan_chunks,
+)
 from q7x2.models.pages import Store
-from q7x2.models.spec import DeltaRule
+from q7x2.models.spec import DeltaRule, KimiDeltaRule
 
 _L2_EPS = 1e-6  # as in transformers' L2 norm of queries and keys
+_KIMI_CHUNK = 16  # tokens; each pair of them has a decay for each channel
 
 
 class DeltaRuleMixer(RecurrentMixer):
@@ -37,14 +47,50 @@ class DeltaRuleMixer(RecurrentMixer):
         heads = jax.nn.silu(qkv).reshape(*x.shape[:2], -1, spec.head_dim)
         q, k, v = jnp.split(heads, [spec.key_heads, 2 * spec.key_heads], axis=2)
         q, k = _repeated(spec, _l2_norm(q) * spec.head_dim**-0.5), _repeated(spec, _l2_norm(k))
-        if x.shape[1] == 1:
-            state, mixed = _one_token(past["state"], q, k, v, beta, log_decay)
-        else:
-            state, mixed = scan_chunks(_one_chunk, past["state"], q, k, v, beta, log_decay)
+        state, mixed = _delta_rule(past["state"], q, k, v, beta, log_decay[..., None])
 
-        gated = scope.norm(mixed, "ssm_norm").reshape(output_gate.shape) * jax.nn.silu(output_gate)
+        gate = jax.nn.sigmoid(output_gate) if spec.sigmoid_gate else jax.nn.silu(output_gate)
+        gated = scope.norm(mixed, "ssm_norm").reshape(gate.shape) * gate
         (output,) = scope.project(gated.astype(x.dtype), "ssm_out")
         return output, {"conv": conv, "state": state}
+
+
+class KimiDeltaRuleMixer(RecurrentMixer):
+    spec: KimiDeltaRule
+
+    def mix(self, scope: Scope, x: Array, inputs: MixerInputs) -> tuple[Array, Store]:
+        spec, past, entries = self.spec, inputs.past or self.zero_state(len(x)), Store()
+        *qkv, forget, gate, beta = scope.project(x, *spec._input_projections(), dtype=jnp.float32)
+        (forget,) = scope.project(forget.astype(x.dtype), "ssm_f_b", dtype=jnp.float32)
+        (gate,) = scope.project(gate.astype(x.dtype), "ssm_g_b", dtype=jnp.float32)
+        by_head = *x.shape[:2], spec.heads, spec.head_dim
+
+        def convolved(part: str, values: Array) -> Array:
+            name = f"conv_{part}"
+            values, entries[name] = convolve(scope, f"ssm_conv1d_{part}", values, past[name])
+            return jax.nn.silu(values).reshape(by_head)
+
+        q, k, v = map(convolved, "qkv", qkv)
+        forget = (forget + scope.array("ssm_dt.bias")[None, None]).reshape(by_head)
+        rate, is_real = -scope.array("ssm_a")[None, None, :, None], scope.mask[..., None]
+        log_decay = spec.least_log_decay * jax.nn.sigmoid(rate * forget)
+        gates = (
+            jnp.where(is_real, jax.nn.sigmoid(beta), 0),
+            jnp.where(is_real[..., None], log_decay, 0),
+        )
+        q, k = _l2_norm(q) * spec.head_dim**-0.5, _l2_norm(k)
+        entries["state"], mixed = _delta_rule(past["state"], q, k, v, *gates)
+
+        gated = scope.norm(mixed, "ssm_norm").reshape(gate.shape) * jax.nn.sigmoid(gate)
+        return scope.project(gated.astype(x.dtype), "attn_output")[0], entries
+
+
+def _delta_rule(state: Array, *inputs: Array) -> tuple[Array, Array]:
+    """The new state and the outputs. The last input, `log_decay`, is `[B, T, H, 1 or D]`."""
+    _, length, _, channels = inputs[-1].shape
+    if length == 1:
+        return _one_token(state, *inputs)
+    return scan_chunks(_one_chunk, state, *inputs, size=CHUNK if channels == 1 else _KIMI_CHUNK)
 
 
 def _l2_norm(x: Array) -> Array:
@@ -60,7 +106,7 @@ def _repeated(spec: DeltaRule, heads: Array) -> Array:
 def _one_token(state: Array, *inputs: Array) -> tuple[Array, Array]:
     """The new state, and the output `[B, 1, H, D]`."""
     q, k, v, beta, log_decay = (x[:, 0] for x in inputs)
-    state *= jnp.exp(log_decay)[..., None, None]
+    state *= jnp.exp(log_decay)[..., None]
     correction = beta[..., None] * (v - exact_einsum("bhk,bhkv->bhv", k, state))
     state += k[..., :, None] * correction[..., None, :]
     return state, exact_einsum("bhk,bhkv->bhv", q, state)[:, None]
@@ -72,15 +118,20 @@ def _one_chunk(state: Array, *chunk: Array) -> tuple[Array, Array]:
     A token's correction is linear in the earlier ones, so one triangular solve gives them all.
     """
     q, k, v, beta, log_decay = chunk
-    decay = decays(log_decay)
+    if log_decay.shape[-1] == 1:
+        decay = decays(log_decay)
+        coupling, scores = (decay * exact_einsum("bhtk,bhsk->bhts", x, k) for x in (k, q))
+        last_keys = k * decay[:, :, -1:].mT
+    else:  # `[B, H, t, s, D]`: each key as it has decayed by token `t`
+        keys = jax.vmap(decays, -1, -1)(log_decay[..., None, :]) * k[:, :, None]
+        coupling, scores = ((x[:, :, :, None] * keys).sum(-1) for x in (k, q))
+        last_keys = keys[:, :, -1]
     remains = jnp.exp(jnp.cumsum(log_decay, axis=2))  # of the state before the chunk
     errors = beta * (v - exact_einsum("bhtk,bhkv->bhtv", k * remains, state))
-    coupling = beta * decay * exact_einsum("bhtk,bhsk->bhts", k, k)
     corrections = lax.linalg.triangular_solve(
-        coupling, errors, left_side=True, lower=True, unit_diagonal=True
+        beta * coupling, errors, left_side=True, lower=True, unit_diagonal=True
     )
     output = exact_einsum("bhtk,bhkv->bhtv", q * remains, state)
-    scores = decay * exact_einsum("bhtk,bhsk->bhts", q, k)
     output += exact_einsum("bhts,bhsv->bhtv", scores, corrections)
-    learned = exact_einsum("bhtk,bhtv->bhkv", k * decay[:, :, -1:].mT, corrections)
-    return state * remains[:, :, -1:] + learned, output
+    learned = exact_einsum("bhtk,bhtv->bhkv", last_keys, corrections)
+    return state * remains[:, :, -1:].mT + learned, output

@@ -12,10 +12,10 @@ from q7x2.models.pages import Paging, Store
 
 
 class ZeroMixer(RecurrentMixer):
-    """It adds nothing to the stream, and its store is empty."""
+    """It adds nothing to the stream, and has no state of its own."""
 
     def mix(self, scope: Scope, x: Array, inputs: MixerInputs) -> tuple[Array, Store]:
         return jnp.zeros_like(x), {}
 
     def truncation_limit(self, cache: Paging) -> float:
-        return math.inf
+        return 0 if self.spec.state_shapes() else math.inf

@@ -75,23 +75,34 @@ class ShortConvolutionMixer(RecurrentMixer):
         return output, {"conv": conv}
 
 
-def convolve(scope: Scope, name: str, x: Array, before: Array) -> tuple[Array, Array]:
+def convolve(
+    scope: Scope, name: str, x: Array, before: Array, dilation: int = 1
+) -> tuple[Array, Array]:
     """A depthwise causal convolution of `x` `[B, T, C]`, which follows `before` `[B, K - 1, C]`.
 
-    The kernel `{name}.weight` is `[C, K]`, oldest token first, and `{name}.bias` is optional.
+    The kernel `{name}.weight` is `[C, K]`, oldest token first, and `{name}.bias` is optional. Its
+    taps lie `dilation` tokens apart, and `before` is then that many times as long.
     Also returns each row's last real inputs, which are the next call's `before`.
     """
-    kernel, length = scope.array(f"{name}.weight"), x.shape[1]
+    kernel, length = scope.array(f"{name}.weight").reshape(x.shape[-1], -1), x.shape[1]
     joined = jnp.concatenate([before, x], axis=1)
-    terms = [joined[:, i : i + length] * kernel[None, None, :, i] for i in range(kernel.shape[1])]
+    terms = [
+        joined[:, i * dilation : i * dilation + length] * kernel[None, None, :, i]
+        for i in range(kernel.shape[1])
+    ]
     if f"{name}.bias" in scope.stack.arrays:
         terms.append(scope.array(f"{name}.bias")[None, None])
-    latest = scope.mask.sum(1)[:, None] + jnp.arange(before.shape[1])[None]
-    return sum(terms[1:], terms[0]), jnp.take_along_axis(joined, latest[..., None], axis=1)
+    return sum(terms[1:], terms[0]), latest(scope, joined, before.shape[1])
+
+
+def latest(scope: Scope, joined: Array, count: int) -> Array:
+    """Each row's last `count` real tokens, of `[B, count + T, C]`: earlier ones and a step's."""
+    places = scope.mask.sum(1)[:, None] + jnp.arange(count)[None]
+    return jnp.take_along_axis(joined, places[..., None], axis=1)
 
 
 def scan_chunks(
-    one_chunk: Callable[..., tuple[Array, Array]], state: Array, *inputs: Array
+    one_chunk: Callable[..., tuple[Array, Array]], state: Array, *inputs: Array, size: int = CHUNK
 ) -> tuple[Array, Array]:
     """The state after all tokens, and their outputs `[B, T, heads, D]`.
 
@@ -103,9 +114,10 @@ def scan_chunks(
             the new state and the chunk's outputs. The last chunk is padded with zeros, which
             must leave the state as it is.
         inputs: Each is `[B, T, heads, D]` or `[B, T, heads]`, with its own `heads` and `D`.
+        size: The most tokens in a chunk.
     """
     batch, length = inputs[0].shape[:2]
-    size = min(length, CHUNK)
+    size = min(length, size)
 
     def chunked(x: Array) -> Array:
         """`[B, T, heads, ...] -> [chunks, B, heads, size, -1]`"""

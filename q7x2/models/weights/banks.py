@@ -19,6 +19,7 @@ from jax.tree import static
 from q7x2.exporting import exportable
 from q7x2.io.names import in_layer
 from q7x2.meshes import constrained, on_auto_axes
+from q7x2.models.weights.host_table import HostTable
 from q7x2.models.weights.sharding import Split
 from q7x2.quants.array import QuantizedArray, dequantize, look_up, take_rows
 from q7x2.quants.layout import holds_floats
@@ -111,6 +112,7 @@ class Stack:
     banks: tuple[Bank, ...]  # the matrices, packed
     arrays: dict[str, Array]  # all other tensors, in float32
     layers: tuple[int, ...] = static()  # their numbers in the model
+    table: HostTable | None = static(default=None)  # the n-gram table, which is outside the layers
 
     @property
     def prefixes(self) -> tuple[str, ...]:

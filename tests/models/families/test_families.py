@@ -15,7 +15,7 @@ import pytest
 import q7x2
 from q7x2.cli import main
 from q7x2.models.mapping.bindings import bind
-from tests.support.cases import CASES, GLOBAL, LINEAR, LOCAL, WINDOW
+from tests.support.cases import CASES, GLOBAL, LINEAR, LOCAL, SPARSE, WINDOW
 from tests.support.conversion import keys_of
 from tests.support.families import (
     assert_same_model,
@@ -34,7 +34,8 @@ from tests.support.tiny import reference_logits
 TOKENS = random_tokens(1, 84)  # longer than a window, and than a chunk of a recurrent mixer
 PREFILL = 70
 every_case = pytest.mark.parametrize("name", CASES)
-CONVERTIBLE = [name for name in CASES if name != "muse_glimmer"]  # it is newer than the converter
+_NEWER_THAN_THE_CONVERTER = {"muse_glimmer", *SPARSE}
+CONVERTIBLE = [name for name in CASES if name not in _NEWER_THAN_THE_CONVERTER]
 forward, step = jax.jit(q7x2.forward), jax.jit(q7x2.step)
 
 # The converter starts slowly, so one process serves all. It knows real tokenizers only, and
