@@ -126,7 +126,7 @@ class Request:
 
 # Some projections have a dot in their GGUF names, such as `shortconv.in_proj`. That counts as one
 # field, so that `blk.*.*.input` finds every projection.
-_FIELD = r"(?:shortconv\.|nextn\.)?[^.]*"
+_FIELD = r"(?:(?:shortconv|indexer|nextn)\.)?[^.]*"
 # Its size is quadratic in the length, so no `*` stands for this last field.
 _ON_REQUEST = ".probabilities"
 
