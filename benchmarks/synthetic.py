@@ -78,11 +78,11 @@ CONFIGS = {
         "max_position_embeddings": 163840,
         "rope_scaling": _DEEPSEEK_YARN,
     },
-    "deepseek-v4-flash-4-layers": {  # of 43, with every kind. The defaults are its shapes too
+    "deepseek-v4-flash-2-layers": {  # of 43, with both kinds of block and of router
         "model_type": "deepseek_v4",
-        "num_hidden_layers": 4,
-        "compress_ratios": [0, 0, 4, 128],
-        "num_hash_layers": 2,
+        "num_hidden_layers": 2,
+        "compress_ratios": [4, 128],
+        "num_hash_layers": 1,
     },
     "qwen3.8-flash-next-4-layers": {  # of 48
         "model_type": "qwen4_exp_text",

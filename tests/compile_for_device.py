@@ -17,6 +17,7 @@ from benchmarks.absent import absent_device, abstract_weight, placed
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.mlir import ModuleContext
 
 import q7x2
 from benchmarks.limits import active_weights
@@ -46,8 +47,8 @@ MODELS = {  # the recipe, the kinds of layer, and the most launches a layer
     # To keep CI short, only these models' decode step is compiled, in a recipe of few formats.
     "granite-4.0-h-small": ("Q4_0", 1, {"decode": 80}),
     "deepseek-v3-11-layers": ("Q4_0", 1, {"decode": 80}),
-    "qwen3.8-flash-next-4-layers": ("Q4_0", 1, {"decode": 120}),
-    "deepseek-v4-flash-4-layers": ("Q4_0", 1, {"decode": 300}),
+    "qwen3.8-flash-next-4-layers": ("Q4_0", 1, {"decode": 80}),
+    "deepseek-v4-flash-2-layers": ("Q4_0", 1, {"decode": 280}),
 }
 MOST_INSTRUCTIONS = {  # a weight
     3.5: "Q4_0 Q4_K Q8_0",
@@ -74,7 +75,15 @@ def compiled_step(model, device, tokens, capacity, options=None):
     cache = jax.eval_shape(lambda: q7x2.init_cache(model, 1, capacity))
     arguments = placed(device, model, jax.ShapeDtypeStruct((1, tokens), jnp.int32), cache)
     step = jax.jit(q7x2.step, donate_argnames="cache", static_argnames="last_only")
-    return step.lower(*arguments, last_only=True).compile(options), cache
+    # Lowering a host callback asks for the device's client, which only wraps the function.
+    with patch.object(ModuleContext, "get_backend", _cpu_client):
+        lowered = step.lower(*arguments, last_only=True)
+    lowered._lowering.compile_args["host_callbacks"] = ()  # which only running needs
+    return lowered.compile(options), cache
+
+
+def _cpu_client(context, optional=False):
+    return None if optional else jax.devices("cpu")[0].client
 
 
 def traffic(config, recipe, device):
