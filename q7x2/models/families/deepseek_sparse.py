@@ -105,7 +105,7 @@ def indexer(gguf: Settings, block: int = 1, **features: Any) -> Indexer:
         raise gguf.error(f"has no picks for layer {gguf.layer} to share")
     lends = not is_borrowing and borrows(gguf.layer + 1)
     lends = lends and not windows.is_recurrent(gguf.at(gguf.layer + 1))
-    sizes = {"heads": gguf.count(HEADS), "head_dim": dim, "chosen": chosen}
+    sizes: dict[str, Any] = {"heads": gguf.count(HEADS), "head_dim": dim, "chosen": chosen}
     return Indexer(**sizes, lends=lends, borrows=is_borrowing, **features)
 
 

@@ -17,7 +17,7 @@ _RANK, _BLOCKS = "hyper_connection.low_rank", "attention.compress_ratios"
 _SILU_GATE = "q7x2.ssm.silu_gate"
 _INDEXED = "full_attention", "indexed_attention", "qwen_sparse_attention"
 _DEFAULTS = (
-    QWEN35_MOE.model_types["qwen3_5_moe"]
+    dict(QWEN35_MOE.model_types["qwen3_5_moe"])
     | ngrams.DEFAULTS
     | {"num_experts": 512, "num_experts_per_tok": 10, "partial_rotary_factor": 1.0}
     | {"hc_count": 4, "hc_lowrank": 320}
