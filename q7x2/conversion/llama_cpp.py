@@ -9,7 +9,7 @@ from q7x2.errors import Notes
 from q7x2.io.tensor import Tensor
 from q7x2.models.mapping import encoder, rope
 from q7x2.models.mapping.bindings import Bindings
-from q7x2.models.mixer_specs import rope_frequencies
+from q7x2.models.rope_specs import rope_frequencies
 from q7x2.models.spec import ModelSpec, Yarn
 
 _FREQUENCIES, _LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from q7x2.errors import ArgumentError
-from q7x2.models.mixer_specs import Attention as Attention
-from q7x2.models.mixer_specs import CompressedAttention as CompressedAttention
+from q7x2.models.attention_specs import Attention as Attention
+from q7x2.models.attention_specs import CompressedAttention as CompressedAttention
+from q7x2.models.attention_specs import LatentAttention as LatentAttention
+from q7x2.models.attention_specs import Sharpening as Sharpening
 from q7x2.models.mixer_specs import Compressor as Compressor
 from q7x2.models.mixer_specs import DeltaRule as DeltaRule
 from q7x2.models.mixer_specs import Indexer as Indexer
 from q7x2.models.mixer_specs import KimiDeltaRule as KimiDeltaRule
-from q7x2.models.mixer_specs import LatentAttention as LatentAttention
 from q7x2.models.mixer_specs import Mamba2 as Mamba2
 from q7x2.models.mixer_specs import MixerSpec as MixerSpec
 from q7x2.models.mixer_specs import NoMixer as NoMixer
 from q7x2.models.mixer_specs import RecurrentSpec, States
-from q7x2.models.mixer_specs import Rope as Rope
-from q7x2.models.mixer_specs import Sharpening as Sharpening
 from q7x2.models.mixer_specs import ShortConvolution as ShortConvolution
-from q7x2.models.mixer_specs import Yarn as Yarn
+from q7x2.models.rope_specs import Rope as Rope
+from q7x2.models.rope_specs import Yarn as Yarn
 from q7x2.models.stream_specs import GatedStreams as GatedStreams
 from q7x2.models.stream_specs import MixedStreams as MixedStreams
 from q7x2.models.stream_specs import Ngrams as Ngrams

@@ -61,7 +61,10 @@ def test_a_recipe_and_an_adapter_apply_as_when_loaded(tiny_routed, tmp_path):
     reference = open_streamed(tiny_routed)
     found, same = evaluate_all([model, reference], RAGGED, reference)
     expected = q7x2.evaluate(adapter.apply(loaded), RAGGED, q7x2.load(tiny_routed))
-    assert dataclasses.asdict(found) == pytest.approx(dataclasses.asdict(expected), rel=1e-3)
+    found, expected = (
+        {k: x for k, x in vars(e).items() if x is not None} for e in (found, expected)
+    )
+    assert found == pytest.approx(expected, rel=1e-3)
     assert (same.kl_divergence, same.top_agreement) == (0, 1)
 
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from q7x2.models.cache import Cache
 from q7x2.models.layers.rope import Rotation, rotation
 from q7x2.models.layers.scope import Scope
-from q7x2.models.mixer_specs import Rope
+from q7x2.models.rope_specs import Rope
 from q7x2.models.spec import Encoder, LayerSpec, ModelSpec, ropes
 from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from q7x2.models.mixer_specs import rope_frequencies
+from q7x2.models.rope_specs import rope_frequencies
 from q7x2.models.spec import Rope
 
 Rotation = tuple[Array, Array]  # cosines and signed sines, each [B, T, 1, dims]

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2.models.attention_specs import CompressedAttention
 from q7x2.models.layers.rope import rotate
 from q7x2.models.layers.scope import Scope
-from q7x2.models.mixer_specs import SUMMARY, SUMMARY_TAIL, TOKENS, WINDOW, CompressedAttention
+from q7x2.models.mixer_specs import SUMMARY, SUMMARY_TAIL, TOKENS, WINDOW
 from q7x2.models.mixers.attention import AttentionMixer, LatentAttentionMixer
 from q7x2.models.mixers.attention_xla import LOWEST
 from q7x2.models.mixers.base import MixerInputs
