@@ -24,6 +24,6 @@ def randomly_rebalanced(source, target):
     def change(metadata, arrays):
         new = {name: each.floats().reshape(arrays[name].shape) for name, each in tensors.items()}
         assert sum(not np.allclose(new[name], arrays[name]) for name in new) >= len(scales) > 0
-        arrays |= new
+        arrays |= {name: x for name, x in new.items() if arrays[name].dtype != np.int32}
 
     return rewritten_gguf(source, target, change)

@@ -6,7 +6,7 @@ import q7x2
 from q7x2.io.container import TensorInfo
 from q7x2.io.gguf.writer import write_gguf
 
-_FORMATS = {"float32": "F32", "float8_e4m3fn": "F8_E4M3"}
+_FORMATS = {"int32": "I32", "float32": "F32", "float8_e4m3fn": "F8_E4M3"}
 
 
 def rewritten_gguf(source, target, change):
