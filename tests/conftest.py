@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -33,6 +35,16 @@ def pytest_runtest_setup(item):
     plain = not (optimized or "smol" in item.fixturenames)
     jax.config.update("jax_disable_most_optimizations", plain)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(plain)
+
+
+def pytest_runtest_logreport(report):
+    """A compiled program takes many memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if report.duration > 0.5 and maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
