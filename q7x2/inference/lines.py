@@ -175,8 +175,10 @@ def _check_messages(messages: list[Any]) -> None:
                 "role": str(role),
                 "tool_calls": list(),
             }:
-                if not role.isidentifier():
-                    raise ArgumentError(f"The role of messages[{index}] is no word: {role!r:.40}.")
+                if not re.fullmatch("[a-z_]+", role):
+                    raise ArgumentError(
+                        f"The role of messages[{index}] must be a word in lower case, not {role!r:.40}."
+                    )
             case _:
                 raise ArgumentError(f'messages[{index}] needs a "role" and a "content".')
 
