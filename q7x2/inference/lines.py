@@ -177,7 +177,7 @@ def _check_messages(messages: list[Any]) -> None:
             }:
                 if not re.fullmatch("[a-z_]+", role):
                     raise ArgumentError(
-                        f"The role of messages[{index}] must be a word in lower case, not {role!r:.40}."
+                        f"messages[{index}] needs a role in lower case, not {role!r:.40}."
                     )
             case _:
                 raise ArgumentError(f'messages[{index}] needs a "role" and a "content".')
