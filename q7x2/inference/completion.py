@@ -195,7 +195,7 @@ class Completion:
         if settings.stop_strings and settings.tokenizer and not self.grammar:
             self.stops = StopStrings(settings.tokenizer, settings.stop_strings)
         if is_open_ended and budget > LIKELY_REPLY:
-            self._switches = [rope.long_after for rope in model.spec.ropes if rope.long_divisors]
+            self._switches = rope_switches(model)
         self.restart()
         self.reseed(settings.seed, 0)
         return self
@@ -254,6 +254,11 @@ class Completion:
 
         tokens = (choice.token for choice in self.reply) if tokens is None else tokens
         return decode_pieces(tokenizer, chain((token_bytes(tokenizer, t) for t in tokens), tail()))
+
+
+def rope_switches(model: Model) -> list[int]:
+    """The lengths beyond which a LongRoPE takes its factors for long sequences."""
+    return [rope.long_after for rope in model.spec.ropes if rope.long_divisors]
 
 
 def cut_note(model: Model, settings: Settings, tokens: int) -> str:

@@ -115,8 +115,11 @@ def complete(model: Model, settings: Settings, completions: Sequence[Completion]
     """Run completions that were made with these `checked` settings, or variants of them."""
     if not completions:
         return
-    engine = ResidentEngine(model, settings, sizes_for(model, settings, completions))
-    for _ in Scheduler(engine, completions).run():
+    if len(completions) == 1:  # its whole budget gets room at once, so that nothing compiles twice
+        sizes = sizes_for_one(model, completions[0].span, completions[0].span, is_streamed=False)
+    else:
+        sizes = sizes_for(model, settings, completions)
+    for _ in Scheduler(ResidentEngine(model, settings, sizes), completions).run():
         pass
 
 

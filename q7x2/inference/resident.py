@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 
 from q7x2.closures import traced
 from q7x2.inference import decode_loop
-from q7x2.inference.completion import Completion, Settings, not_finite
+from q7x2.inference.completion import Completion, Settings, not_finite, rope_switches
 from q7x2.inference.decode_loop import NO_TOKEN, Emitted, Rules, Sampled
 from q7x2.inference.engine import Batch, Engine, chunks_of, column, rows_of
 from q7x2.inference.sizing import Sizes
@@ -35,7 +35,7 @@ class ResidentEngine(Engine):
         self.model, self._settings, self.policy = model, settings, sizes.policy
         self.slots = Slots(model, sizes.room, settings.cache_dtype, sizes.most_pages)
         self._is_on_cpu = is_on_cpu(model)
-        self._switches = [rope.long_after for rope in model.spec.ropes if rope.long_divisors]
+        self._switches = rope_switches(model)
         self.not_finite = not_finite(model.dtype, bool(settings.edit or settings.logits_processor))
         self.reads_tokens = settings.reads_tokens
         is_stop = np.isin(np.arange(model.spec.vocab_size), list(settings.stop_tokens))

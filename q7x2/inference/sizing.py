@@ -57,8 +57,6 @@ def sizes_for(
 ) -> Sizes:
     """For these completions and, if there are more, for any number like them."""
     longest = model.spec.context_length if has_more else max(each.span for each in first)
-    if len(first) == 1 and not has_more:
-        return sizes_for_one(model, longest, longest, is_streamed=False)
     reach, row_pages = _reach(model, longest), _rounded_pages(longest)
     if settings.edit or settings.logits_processor:
         if settings.slots is not None and settings.slots < len(first):

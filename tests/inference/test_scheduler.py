@@ -100,6 +100,8 @@ def test_slots_follow_the_memory_and_not_the_number_of_prompts(model, monkeypatc
     prompt = Completion.of(model, SYSTEM, settings)
     rooms = [sizing.sizes_for(model, settings, [prompt] * count).room for count in (100, 10_000)]
     assert rooms[0] == rooms[1]
+    unlimited = Completion.of(model, SYSTEM, settings._replace(max_new_tokens=None))
+    assert sizing.sizes_for(model, settings, [unlimited]).room.pages == 4  # not the context's 8
     sequence = q7x2.init_cache(model, max_tokens=512).nbytes
     monkeypatch.setattr(sizing, "_spare_bytes", lambda model: 10 * sequence / sizing.CPU.share)
     assert sizing.sizes_for(model, settings, [prompt] * 100).policy.slots in (9, 10)
