@@ -39,6 +39,7 @@ from q7x2.io.tensor import FLOAT_FORMATS, Tensor
 from q7x2.lora.rounding import Rounding
 from q7x2.models.recipes import RECIPES, Recipe
 from q7x2.quants.formats.table import byte_count
+from q7x2.quants.quantizers.catalog import uses_importance
 
 _FILE_TYPE = "general.file_type"
 # How the keys start that say how a file's tensors were made.
@@ -107,6 +108,10 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     merges = _rounded_merges(inputs, formats, on_grid, importance or {}, rounding)
     on_grid = {name: x for name, x in on_grid.items() if name not in contents.unmerged} | merges
     converted |= on_grid
+    rounded = {x for x in formats if formats[x] != tensors[x].format and x not in on_grid}
+    informed = (rounded | merges.keys()) & (importance or {}).keys()
+    if imatrix and not any(uses_importance(formats[name]) for name in informed):
+        metadata = overridden(_metadata(contents, options, None), options.edits, [])
     notes += grid_notes(grids, formats, options.rebalance)
     if contents.is_folder:
         notes += repack.other_changes(tensors, formats)

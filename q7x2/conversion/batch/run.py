@@ -16,6 +16,7 @@ from q7x2.calibration.imatrix_job import write_imatrix_of
 from q7x2.conversion import convert
 from q7x2.conversion.batch import ledger, release
 from q7x2.conversion.batch.conflicts import check_inputs_are_kept, inputs_of
+from q7x2.conversion.batch.imatrix_use import used_imatrix, would_use_imatrix
 from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.conversion.batch.ledger import Record
@@ -181,6 +182,7 @@ class BatchRun:
             "settings": _job_fingerprint(job),
             "sources": inputs.sources,
             "tensors": inputs.of_tensors,
+            "used_imatrix": used_imatrix(job, record),
         }
         if not facts.items() <= record.items():
             record = ledger.amend_record(job.path, **facts)
@@ -189,8 +191,11 @@ class BatchRun:
     def _make(self, job: Job, source: Source, path: Path, inputs: JobInputs) -> Record:
         imatrix = job.imatrix
         if isinstance(imatrix, ImatrixJob):
-            forecast_of(job, source)  # so that a job which must fail collects nothing first
-            imatrix = self._collect_imatrix(source, imatrix, inputs.model_and_text)
+            # The forecast also makes sure that a job which must fail collects nothing first.
+            if would_use_imatrix(job, forecast_of(job, source).formats):
+                imatrix = self._collect_imatrix(source, imatrix, inputs.model_and_text)
+            else:
+                imatrix = None
         start = time.monotonic()
         facts: Record = convert.run(options_of(job, source, path, imatrix)).to_dict()
         if tower := facts.pop("mmproj", None):
@@ -234,6 +239,8 @@ class BatchRun:
         facts = {key: record[key] for key in _FACTS if key in record}
         if job.release.check and "check" in record:
             facts["checked"] = True
+        if "used_imatrix" in record:
+            facts["used_imatrix"] = record["used_imatrix"]
         if scores := self.evaluation(job):
             facts["evaluation"] = scores
         files = [
@@ -245,6 +252,8 @@ class BatchRun:
             for file in record.get("files", ())
         ]
         imatrix = job.imatrix.path if isinstance(job.imatrix, ImatrixJob) else job.imatrix
+        if isinstance(job.imatrix, ImatrixJob) and record.get("used_imatrix") is False:
+            imatrix = None  # it may never have been collected
         return {
             "name": job.name,
             "status": status,

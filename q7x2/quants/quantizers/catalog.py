@@ -167,6 +167,11 @@ QUANTIZERS = {
 }
 
 
+def uses_importance(format: str) -> bool:
+    """Whether an imatrix changes how this format is rounded. Floats and fixed rules ignore it."""
+    return format in QUANTIZERS and QUANTIZERS[format].informed is not None
+
+
 def get_quantizer(format: Format) -> Quantizer:
     if format.name not in QUANTIZERS:
         choices = ", ".join(["F32", "F16", "BF16", *QUANTIZERS])

@@ -19,7 +19,7 @@ from tests.support.conversion import formats_of, keys_of
 from tests.support.tokenizer import CORPUS
 
 JOBS = "output_dir = 'gguf'\n[[models]]\nsource = 'model'\nquants = ['F16', 'BF16']\n"
-CALIBRATED = JOBS.replace("'F16', 'BF16'", "'Q8_0', 'Q6_K'") + "text = 'a.txt'\nctx = 32\n"
+CALIBRATED = JOBS.replace("'F16', 'BF16'", "'Q4_0', 'Q4_1'") + "text = 'a.txt'\nctx = 32\n"
 
 
 def manifest(folder):
@@ -198,7 +198,7 @@ def test_one_imatrix_serves_a_models_recipes(run, tmp_path, monkeypatch):
     assert "one chunk needs 32" in run.notes
     (tmp_path / "a.txt").write_text(CORPUS)
     assert (run(CALIBRATED), run(CALIBRATED), len(calls)) == ("done done", "skipped skipped", 1)
-    keys = keys_of(tmp_path / "gguf/model-Q6_K.gguf")
+    keys = keys_of(tmp_path / "gguf/model-Q4_1.gguf")
     assert [keys[f"quantize.imatrix.{key}"][1] for key in ("dataset", "entries_count")] == [
         "a.txt",
         14,
