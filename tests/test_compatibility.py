@@ -258,11 +258,12 @@ def test_a_dump_with_a_decode_step(second):
 @pytest.mark.parametrize("jobs", ["jobs.toml", "planned.toml"])
 def test_a_batch_skips_what_the_second_release_made(second, jobs):
     def made():
-        files = [*second.glob("made/*.gguf"), *second.glob("made/README*")]
-        return {file.name: file.stat().st_ctime_ns for file in files}
+        return {file.name: file.stat().st_ctime_ns for file in second.glob("made/*.gguf")}
 
     before, manifest = made(), json.loads((path := second / "jobs.manifest.json").read_text())
     assert main(["batch", str(second / jobs)]) == 0
     assert made() == before
+    card = (second / "made/README.md").read_text(encoding="utf-8")
+    assert ("(recommended) | imatrix |" in card) == (jobs == "jobs.toml")  # it is the batch's own
     for old, new in zip(manifest["jobs"], json.loads(path.read_text())["jobs"], strict=True):
         assert old.items() <= new.items()

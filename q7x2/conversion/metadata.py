@@ -79,6 +79,13 @@ def origin_keys(folder: Path, notes: Notes, config: str = "config.json") -> dict
     return keys
 
 
+def stated_tasks(source: Source) -> list[str]:
+    """The `pipeline_tag` of a source's card. A GGUF has it, if at all, late among its tags."""
+    if (folder := source.container.folder) is not None:
+        return _texts(_front_matter(folder / CARD, []), "pipeline_tag")
+    return _texts(source.container.metadata, _TAGS)[::-1]
+
+
 def with_adapters_origin(
     metadata: Mapping[str, Any], source: Source, notes: Notes
 ) -> dict[str, Any]:

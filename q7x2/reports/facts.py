@@ -14,7 +14,6 @@ from q7x2.errors import ArgumentError
 from q7x2.io.container import Container
 from q7x2.io.display import counted, phrases
 from q7x2.io.names import layer_of
-from q7x2.models.mixer_specs import MixerSpec
 from q7x2.models.spec import Dense, LayerSpec, ModelSpec, Routed, describe_pooling
 
 _CACHE_DTYPES = ("float32", "bfloat16", "Q8_0", "Q4_0")
@@ -73,10 +72,15 @@ def spec_facts(spec: ModelSpec) -> dict[str, Any]:
         )
         return facts | {"output_tied": None, "encoder": encoder}
     return facts | {
-        "cache_bytes_per_token": _next_token_bytes(mixers, 0),
-        "cache_bytes_per_token_past_window": _next_token_bytes(mixers, sys.maxsize),
-        "state_bytes_per_sequence": sum(mixer.cache_bytes(0, "float32") for mixer in mixers),
+        "cache_bytes_per_token": _next_token_bytes(spec, 0),
+        "cache_bytes_per_token_past_window": _next_token_bytes(spec, sys.maxsize),
+        "state_bytes_per_sequence": cache_bytes(spec, 0, "float32"),
     }
+
+
+def cache_bytes(spec: ModelSpec, tokens: int, storage: str) -> int:
+    """The KV cache and the recurrent state of one sequence of `tokens`."""
+    return sum(layer.cached.cache_bytes(tokens, storage) for layer in spec.layers)
 
 
 def _encoder_norms(spec: ModelSpec) -> str:
@@ -87,15 +91,12 @@ def _encoder_norms(spec: ModelSpec) -> str:
     return f"{kind} {'after the embeddings and ' * spec.encoder.input_norm}{side} each branch"
 
 
-def _next_token_bytes(mixers: list[MixerSpec], held: int) -> dict[str, int]:
+def _next_token_bytes(spec: ModelSpec, held: int) -> dict[str, int]:
     """What one more token adds to a cache that has `held`, in each dtype that the model can use."""
     sizes = {}
     for storage in _CACHE_DTYPES:
         with suppress(ArgumentError):
-            sizes[storage] = sum(
-                mixer.cache_bytes(held + 1, storage) - mixer.cache_bytes(held, storage)
-                for mixer in mixers
-            )
+            sizes[storage] = cache_bytes(spec, held + 1, storage) - cache_bytes(spec, held, storage)
     return sizes
 
 

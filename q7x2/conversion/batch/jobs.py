@@ -101,6 +101,17 @@ class Job:
         """The file beside `path` that the vision tower is written to, if any."""
         return self.path.with_name(self.options["mmproj"]) if "mmproj" in self.options else None
 
+    @property
+    def is_float_or_copy(self) -> bool:
+        return self.quant in _UNQUANTIZED
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it quantizes by one of llama.cpp's recipes as it is, with an imatrix or none."""
+        changes = ("calibrate", "pure", "tensor_types", "output_type", "embedding_type")
+        is_changed = self.quant is None or any(map(self.options.get, changes))
+        return not (is_changed or self.is_float_or_copy)
+
     def options_with(self, spelled: Callable[[str], str]) -> dict[str, Any]:
         """The options, with each local path in them as `spelled` gives it."""
 

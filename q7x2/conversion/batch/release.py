@@ -7,11 +7,13 @@ from pathlib import Path
 
 from q7x2.calibration.text import text_chunks
 from q7x2.conversion.batch import ledger
-from q7x2.conversion.batch.card import Entry, card_text
+from q7x2.conversion.batch.card import card_text
+from q7x2.conversion.batch.entries import Entry
 from q7x2.conversion.batch.jobs import Job
 from q7x2.conversion.batch.ledger import Record
+from q7x2.conversion.metadata import stated_tasks
 from q7x2.deferred import deferred
-from q7x2.errors import SourceError
+from q7x2.errors import SourceError, warn
 from q7x2.inference.evaluation import evaluate_all
 from q7x2.inference.load import open_streamed
 from q7x2.io.atomic import atomic_write
@@ -32,9 +34,20 @@ def check_can_release(jobs: Sequence[Job], *, overwrite: bool) -> None:
                 path.stat()
         if release.plot is not None:
             _ = plotting.draw
+            _check_baseline(release.plot, [job for job in jobs if job.release == release])
         if release.card is not None and not overwrite:
             names = [path.name for path in (release.card, release.plot) if path]
             ledger.check_way(release.card, ledger.read_record(release.card), names)
+
+
+def _check_baseline(plot: Path, jobs: Sequence[Job]) -> None:
+    """No job is added unasked, since each takes a conversion and a run of the model."""
+    quantized = [job.is_plain for job in jobs if not job.is_float_or_copy]
+    if sum(quantized) < 2 and not all(quantized):
+        warn(
+            f"{plot} will have no baseline, which takes two plain recipes. To draw one, add "
+            'some to quants, such as { quant = "Q4_K_M", calibrate = [], rebalance = false }.'
+        )
 
 
 def checked(job: Job, record: Record) -> Record:
@@ -84,7 +97,7 @@ def write_card(records: Mapping[Path, Record], jobs: Sequence[Job], *, overwrite
     card, plot = jobs[0].release.card, jobs[0].release.plot
     assert card is not None
     entries = [Entry.of(job, records[job.path]) for job in jobs]
-    text = card_text(entries, plot)
+    text = card_text(entries, plot, stated_tasks(open_source(jobs[0].source, quiet=True)))
 
     def make(draft: Path) -> Record:
         with atomic_write(draft, overwrite=True) as stream:

@@ -69,7 +69,7 @@ def test_a_release_and_its_rerun_after_a_template_edit(run, folder, tmp_path, mo
     for job, file in zip(jobs_in(tmp_path), files, strict=True):
         expected = q7x2.evaluate(q7x2.load(file), chunks, reference).kl_divergence
         assert job["evaluation"]["kl_divergence"] == pytest.approx(expected, rel=1e-2, abs=1e-6)
-        (row,) = (line for line in card.splitlines() if f"({file.name})" in line)
+        (row,) = (line for line in card.splitlines() if f"({file.name})" in line and "|" in line)
         assert (f"| {expected:.4f} ±" in row, job["checked"]) == (True, True)
     assert "| calibrated |" in row
     assert (tmp_path / "gguf/README-kl.png").read_bytes().startswith(b"\x89PNG")
@@ -171,6 +171,7 @@ def test_a_plan_is_a_recipe(run, folder, tmp_path):
 def test_a_card_has_the_hubs_front_matter_and_keeps_names_as_text(run, folder, hub, tmp_path):
     shutil.copytree(folder, hub.remote, dirs_exist_ok=True)
     front = {"license": "mit", "tags": ["tiny", "onnx", HOSTILE], "language": ["no"]}
+    front["pipeline_tag"] = "summarization"
     (hub.remote / "README.md").write_text(f"---\n{json.dumps(front)}\n---\n")
     assert run("card = true\n" + JOBS.replace("'model'", "'owner/name'")) == "done done"
     assert ModelCard.load(tmp_path / "gguf/README.md").data.to_dict() == {
@@ -179,20 +180,30 @@ def test_a_card_has_the_hubs_front_matter_and_keeps_names_as_text(run, folder, h
         "base_model": "owner/name",
         "base_model_relation": "quantized",
         "library_name": "gguf",
+        "pipeline_tag": "summarization",
         "tags": ["gguf", "tiny"],
     }
 
+    (folder / "README.md").write_text("---\npipeline_tag: conversational\n---\n")  # now invalid
     named = f"name = '[a](b)_c_'\noverride_kv = {{ general.name = {json.dumps(HOSTILE)} }}"
     assert run(f"card = 'local.md'\n{JOBS}{named}") == "done done"
     links, tags, words, page = [], set(), [], HTMLParser()
     page.handle_starttag = lambda tag, fields: (tags.add(tag), links.extend(fields * (tag == "a")))
     page.handle_data = words.append
-    text = ModelCard.load(tmp_path / "gguf/local.md").text
-    page.feed(MarkdownIt("commonmark").enable("table").render(text))
-    assert tags == {"h1", "h2", "p", "a", "table", "thead", "tbody", "tr", "th", "td"}
+    card = ModelCard.load(tmp_path / "gguf/local.md")
+    assert card.data.pipeline_tag == "text-generation"
+    page.feed(MarkdownIt("commonmark").enable("table").render(card.text))
+    assert tags - {"table", "thead", "tbody", "tr", "th", "td"} == {
+        "h1",
+        "h2",
+        "p",
+        "a",
+        "pre",
+        "code",
+    }
     assert {"[a](b)_c_ in GGUF", "[a](b)_c_-F16.gguf"} <= set(words)
     assert HOSTILE.replace("\n", r"\n") in "".join(words)
-    assert [link.rpartition("-")[0] for _, link in links] == ["%5Ba%5D%28b%29_c_"] * 2
+    assert [link.rpartition("-")[0] for _, link in links] == ["%5Ba%5D%28b%29_c_"] * 3
 
 
 def test_what_a_release_lacks_shows_before_any_work(run, tmp_path, monkeypatch):
