@@ -55,28 +55,31 @@ def quantizer_jit(function: Callable[..., T]) -> Callable[..., T]:
     lock = threading.Lock()  # or every thread would compile the same program
 
     @cache
-    def program(static: Any, tree: Any, *leaves: jax.ShapeDtypeStruct) -> Callable[..., T]:
+    def program(_device: Any, static: Any, tree: Any, *leaves: Any) -> Callable[..., T]:
         lowered = jax.jit(function, static_argnums=0).lower(static, *tree.unflatten(leaves))
         return lowered.compile(quantizer_options())
 
     @wraps(function)
     def call(static: Any, *arguments: Any) -> T:
         leaves, tree = jax.tree.flatten(arguments)
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         with lock:
-            found = program(static, tree, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+            found = program(jax.default_device.value, static, tree, *shapes)
         return found(*arguments)
 
     return call
 
 
-def repeatable_jit(*static_argnums: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def repeatable_jit(
+    *static: int, donated: int | tuple[()] = ()
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Like `jax.jit`, for a program whose result must not depend on the number of threads."""
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @cache  # not at import, which must not start a backend
         def jitted() -> Callable[..., T]:
-            options = _repeatable_options()
-            return jax.jit(function, static_argnums=static_argnums, compiler_options=options)
+            numbers: dict[str, Any] = {"static_argnums": static, "donate_argnums": donated}
+            return jax.jit(function, compiler_options=_repeatable_options(), **numbers)
 
         return wraps(function)(lambda *arguments: jitted()(*arguments))
 
@@ -127,6 +130,15 @@ def traced_for(platform: str) -> Iterator[None]:
 def has_bfloat16() -> bool:
     """Whether this CPU multiplies bfloat16 matrices. Elsewhere XLA does so slower than float32."""
     return bool(__cpu_features__.get("AVX512BF16"))
+
+
+def int8_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` in int32, for a CPU. All versions.
+
+    XLA would fold a transpose into the dot, and only row-major operands get its fast kernel.
+    """
+    a, b = (lax.optimization_barrier(x.ravel()).reshape(x.shape) for x in (a, b))
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 
 def opaque_zero(x: Array) -> Array:

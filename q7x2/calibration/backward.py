@@ -4,7 +4,7 @@ It differentiates the log-likelihood of targets that are drawn from the model's 
 covariance of such gradients is the Fisher information, which is the curvature of the KL divergence.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,6 @@ from q7x2.inference.parts import Part, Rows, finish, pulled_back
 from q7x2.inference.runner import BoundLayer, LayerInput, Routing, Runner, zero_experts
 from q7x2.inference.streaming import LayerWeights, StreamedModel, embed_rows
 from q7x2.io.names import in_layer
-from q7x2.io.progress import progress_bar
 from q7x2.models.layers.head import head
 from q7x2.models.mixers.base import PICKS
 from q7x2.models.spec import ModelSpec
@@ -29,26 +28,39 @@ from q7x2.models.taps import Request, Taps
 from q7x2.models.weights.banks import Stack
 
 
-def backward(
-    model: StreamedModel, batches: Sequence[Batch], seed: int, label: str, progress: bool = False
-) -> Iterator[tuple[str, Iterator[Part]]]:
-    """Every matrix's inputs and gradients: the head's tiles, the layers, and then the embedding.
+class Tape:
+    """A forward pass that saves each layer's input for its first `count` batches, to go back on.
 
-    Parts come in groups, each after its prefix. Layers come last to first, each with its experts
-    before its other matrices. Read a part before taking the next. `label` is the progress bar's.
+    Attributes:
+        runner: Runs all the batches.
+        tokens: How many are in the saved batches.
     """
-    with progress_bar(label, 2 * len(model.spec.layers), "layers", progress) as bar:
-        runner = Runner(model, batches)
-        states = runner.states.rows
-        saved = scratch_array((len(model.spec.layers), *states.shape), states.dtype, model.scratch)
-        for weights in model.layers(bar.update):
-            saved[weights.number] = states
-            runner.advance(weights)
-        del weights
+
+    def __init__(self, model: StreamedModel, batches: Sequence[Batch], count: int) -> None:
+        self._model, self._count, self.runner = model, count, Runner(model, batches)
+        self.tokens = sum(batch.tokens for batch in batches[:count])
+        like = self.runner.states.first(count).rows
+        shape = len(model.spec.layers), *like.shape
+        self._inputs = scratch_array(shape, like.dtype, model.scratch)
+
+    def advancing(self, weights: LayerWeights) -> Iterator[Part]:
+        """As `Runner.advancing`."""
+        self._inputs[weights.number] = self.runner.states.first(self._count).rows
+        return self.runner.advancing(weights)
+
+    def backward(
+        self, seed: int, after_layer: Callable[[], object] = lambda: None
+    ) -> Iterator[tuple[str, Iterator[Part]]]:
+        """Every matrix's inputs and gradients: the head's tiles, the layers, and the embedding.
+
+        Parts come in groups, each after its prefix. Layers come last to first, each with its
+        experts before its other matrices. Read a part before taking the next.
+        """
+        model, runner = self._model, self.runner.first(self._count)
         gradients = _Gradients(model, runner)
         yield from _group("", gradients.through_head(jax.random.key(seed % 2**31)))
-        for weights in model.layers(bar.update, reverse=True):
-            runner.states.rows = saved[weights.number]
+        for weights in model.layers(after_layer, reverse=True):
+            runner.states.rows = self._inputs[weights.number]
             yield from _group(in_layer(weights.number), gradients.through_layer(weights))
         if not model.spec.layers[0].is_draft:  # whose gradients would go on into the main model
             yield "", iter([Part("", runner.tokens, gradients.through_embedding())])

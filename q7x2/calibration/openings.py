@@ -64,3 +64,4 @@ QUESTIONS = (
     "Draft an email that politely declines a job offer.",
     "Compare index funds with government bonds.",
 )
+COUNT = sum(map(len, (PROSE, CODE, LANGUAGES, QUESTIONS)))

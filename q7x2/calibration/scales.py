@@ -7,27 +7,21 @@ about `sum(cost / s**2) * sum(size * s**2)`, which is least at `s = (cost / size
 really follows the block's largest weights, so the scales are then refined for those.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from q7x2 import xla
-from q7x2.calibration.backward import backward, check_gradient
-from q7x2.calibration.hessians import sum_hessians
+from q7x2.calibration.fisher import Fisher
 from q7x2.calibration.rebalancing import changed
-from q7x2.calibration.sensitivity import Fisher, adding_fisher, read_rows
-from q7x2.inference.batches import Batch
-from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import EXPERTS_SUFFIX, in_indexer, split_layer
+from q7x2.calibration.sensitivity import Left, read_rows
+from q7x2.calibration.survey import Survey
+from q7x2.io.names import EXPERTS_SUFFIX, in_indexer
 from q7x2.io.tensor import Tensor
 from q7x2.models.weights.tensor_spec import Link
-from q7x2.quants.quantizers.hessian import PANEL, RIDGE, cholesky
 
-SHRINKAGE = 0.1  # of a Hessian toward its diagonal, as error feedback typically has it
 # What a sample leaves idle may matter on other text, so this share of the mean is added to the
 # statistics. An expert's hidden channels need far more, since few tokens reach them.
 FLOOR, EXPERT_FLOOR = 0.1, 3.0
@@ -37,30 +31,67 @@ BLOCK, REFINEMENTS, STEP = 32, 8, 0.1
 _TINY = np.float32(1e-30)
 
 
-def measure_scales(
-    model: StreamedModel,
-    links: Sequence[Link],
-    batches: Sequence[Batch],
-    seed: int,
-    *,
-    progress: bool = False,
-) -> Iterator[tuple[Link, np.ndarray]]:
-    """Each link, with the scales `[experts or 1, channels]` for its readers' columns."""
-    left, random = list(links), np.random.default_rng(seed)
-    readers = {split_layer(reader)[1]: 1 for link in links for reader in link.readers}
-    for prefix, parts in backward(model, batches, seed, "Rebalancing", progress):
-        fishers: dict[str, Fisher] = {}
-        costs: dict[str, np.ndarray] = {}
-        for part in parts:
-            # The head's tiles all have the same input, and an expert has too few tokens.
-            wanted = {} if costs or part.expert is not None else readers
-            hessians = sum_hessians(adding_fisher(fishers, model, part), wanted)
-            for names, (hessian,) in hessians.items():
-                cost = np.asarray(_after_feedback(hessian))
-                costs |= {prefix + name: cost for name in names}
-        for link in [link for link in left if f"{link.readers[0]}.weight" in fishers]:
-            left.remove(link)
-            yield link, _link_scales(link, model.tensors, fishers, costs, random)
+@dataclass(frozen=True)
+class Gains:
+    """What scales multiply a matrix's inputs and its gradients by, so that a survey still serves.
+
+    They go by the tensor's name: `[experts or 1, K]`, and `[..., N]`. Those left out are ones.
+    """
+
+    of_inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    of_gradients: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, tensors: Mapping[str, Tensor], links: Sequence[Link], scales: Sequence[np.ndarray]
+    ) -> "Gains":
+        gains = cls()
+        for link, own in zip(links, scales, strict=True):
+            for name in (f"{reader}.weight" for reader in link.readers):
+                gains.of_inputs[name] = gains.of_inputs.get(name, 1) / _by_column(link, own)
+            source = tensors.get(name := f"{link.source}.weight")
+            if source is not None and len(source.shape) > 1:
+                rows = gains.of_gradients.setdefault(name, np.ones(source.shape[:-1], "f4"))
+                rows = rows if f"{EXPERTS_SUFFIX}." in name else rows.reshape(1, -1)
+                rows[:, link.first_row : link.first_row + own.shape[-1]] *= own
+        return gains
+
+    def fisher(self, name: str, before: Fisher) -> Fisher:
+        one = np.float32(1)
+        return before.times(
+            self.of_gradients.get(name, one) ** 2, self.of_inputs.get(name, one) ** 2
+        )
+
+
+def link_scales(
+    link: Link, tensors: Mapping[str, Tensor], survey: Survey, left: Mapping[str, Left], seed: int
+) -> np.ndarray:
+    """The scales `[experts or 1, channels]` for the columns of a link's readers."""
+    # A router is never quantized, and nothing tells what an indexer's errors cost.
+    names = [f"{reader}.weight" for reader in link.readers if "ffn_gate_inp" not in reader]
+    found = {x: survey.fisher(x, tensors[x].shape[-1]) for x in names if not in_indexer(x)}
+    fishers = {name: fisher for name, fisher in found.items() if fisher is not None}
+    random, first = np.random.default_rng(seed), next(iter(fishers))
+
+    def sample(name: str, shares: np.ndarray, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Rows that are drawn by their `shares` of the cost, and what each then stands for."""
+        shares = _floored(shares.astype(np.float64))
+        counts = random.multinomial(SAMPLE_ROWS, shares / shares.sum())
+        rows = np.flatnonzero(counts)
+        return read_rows(tensors[name], start + rows), counts[rows] * shares.sum()
+
+    def left_in_rows(name: str) -> np.ndarray:
+        fisher, own = fishers[name], left.get(name)
+        return (fisher if own is None else fisher.times(own.by_row, own.by_column)).rows.ravel()
+
+    rows, columns = fishers[first]
+    if link.readers[0].endswith(f"ffn_down{EXPERTS_SUFFIX}"):  # each expert has its own channels
+        samples = (sample(first, own, number * len(own)) for number, own in enumerate(rows))
+        pairs = zip((_floored(cost, EXPERT_FLOOR) for cost in columns), samples, strict=True)
+        return np.stack([best_scales(link.shape, cost, *drawn) for cost, drawn in pairs])
+    cost = left[first].power if first in left else _floored(columns.sum(0))
+    drawn = zip(*(sample(name, left_in_rows(name)) for name in fishers), strict=True)
+    return best_scales(link.shape, cost, *map(np.concatenate, drawn))[None]
 
 
 def with_scales(
@@ -69,44 +100,18 @@ def with_scales(
     """The tensors, with each link's readers multiplied and its source divided by its scales."""
     result = dict(tensors)
     for link, own in zip(links, scales, strict=True):
-        heads, copies, size = link.shape
-        by_column = np.repeat(own.reshape(-1, heads, 1, size), copies, 2).reshape(len(own), -1)
-        result |= changed(result, link, partial(_times, 1 / own), partial(_times, by_column))
+        at_source, at_readers = partial(_times, 1 / own), partial(_times, _by_column(link, own))
+        result |= changed(result, link, at_source, at_readers)
     return result
+
+
+def _by_column(link: Link, scales: np.ndarray) -> np.ndarray:
+    heads, copies, size = link.shape
+    return np.repeat(scales.reshape(-1, heads, 1, size), copies, 2).reshape(len(scales), -1)
 
 
 def _times(scales: np.ndarray, values: np.ndarray, experts: Any) -> np.ndarray:
     return values * (scales[0] if len(scales) == 1 else scales[experts][..., None, :])
-
-
-def _link_scales(
-    link: Link,
-    tensors: Mapping[str, Tensor],
-    fishers: Mapping[str, Fisher],
-    costs: Mapping[str, np.ndarray],
-    random: np.random.Generator,
-) -> np.ndarray:
-    # A router is never quantized, and nothing tells what an indexer's errors cost.
-    names = [f"{reader}.weight" for reader in link.readers if "ffn_gate_inp" not in reader]
-    names = [name for name in names if not in_indexer(name)]
-    for name in names:
-        check_gradient(link.readers[0], fishers[name].rows)
-
-    def sample(name: str, shares: np.ndarray, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Rows that are drawn by their `shares` of the cost, and what each then stands for."""
-        shares = _floored(shares.astype(np.float64))
-        counts = random.multinomial(SAMPLE_ROWS, shares / shares.sum())
-        rows = np.flatnonzero(counts)
-        return read_rows(tensors[name], first + rows), counts[rows] * shares.sum()
-
-    rows, columns = fishers[names[0]]
-    if link.readers[0].endswith(f"ffn_down{EXPERTS_SUFFIX}"):  # each expert has its own channels
-        samples = (sample(names[0], own, number * len(own)) for number, own in enumerate(rows))
-        pairs = zip((_floored(cost, EXPERT_FLOOR) for cost in columns), samples, strict=True)
-        return np.stack([best_scales(link.shape, cost, *drawn) for cost, drawn in pairs])
-    cost = next((costs[name] for name in link.readers if name in costs), _floored(columns.sum(0)))
-    drawn = zip(*(sample(name, fishers[name].rows.ravel()) for name in names), strict=True)
-    return best_scales(link.shape, cost, *map(np.concatenate, drawn))[None]
 
 
 def best_scales(
@@ -147,20 +152,3 @@ def _floored(values: np.ndarray, floor: float = FLOOR) -> np.ndarray:
 def _relative(values: np.ndarray) -> np.ndarray:
     """The values over their mean, in float32."""
     return (values / (values.mean(dtype=np.float64) or 1)).astype(np.float32)
-
-
-@xla.repeatable_jit()
-def _after_feedback(hessian: Array) -> Array:
-    """What is left of each channel's power once error feedback has used the others.
-
-    A column's error is cancelled by those that are rounded after it. The order is not known yet, so
-    this is the geometric mean for two opposite orders.
-    """
-    size, power = len(hessian), jnp.diagonal(hessian)
-    spread = jnp.sqrt(power + RIDGE * jnp.median(power) + jnp.finfo(power.dtype).tiny)
-    correlation = (1 - SHRINKAGE) * hessian / spread[:, None] / spread[None]
-    correlation = jnp.pad(correlation, (0, -size % PANEL))
-    correlation = jnp.where(jnp.eye(len(correlation), dtype=bool), 1, correlation)
-    forward = jnp.diagonal(cholesky(correlation))
-    backward = jnp.diagonal(cholesky(correlation[::-1, ::-1]))[::-1]
-    return (forward * backward)[:size] * spread**2

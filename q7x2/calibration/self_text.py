@@ -23,7 +23,7 @@ from q7x2 import xla
 from q7x2.arguments import checked_count
 from q7x2.calibration import openings
 from q7x2.calibration.mapped import mapped_bytes, mapped_weights
-from q7x2.errors import ArgumentError
+from q7x2.errors import ArgumentError, Error
 from q7x2.inference.batches import Batch, scratch_array
 from q7x2.inference.completion import Completion, not_finite
 from q7x2.inference.decode_loop import NO_TOKEN, Emitted
@@ -81,8 +81,7 @@ def own_chunks(
     """
     check_can_write(model.spec)
     count, ctx = checked_count("chunks", count or DEFAULT_CHUNKS), checked_count("ctx", ctx)
-    length = min(SAMPLE_TOKENS, model.spec.context_length)
-    prompts = _prompts(tokenizer)
+    prompts, length = _prompts(tokenizer), sample_length(model.spec, count * ctx)
     order = np.random.default_rng(checked_count("seed", seed, 0)).permutation(len(prompts))
     chosen = islice(cycle(order), math.ceil(count * ctx / length))
     # A prompt may fill half a sample. A longer one keeps its end, where a chat has its question.
@@ -93,14 +92,20 @@ def own_chunks(
     return texts.ravel()[: count * ctx].reshape(count, ctx)
 
 
+def sample_length(spec: ModelSpec, tokens: int) -> int:
+    """Samples are half as long where there would be too few for all the `openings`."""
+    is_short = tokens < SAMPLE_TOKENS * openings.COUNT
+    return min(SAMPLE_TOKENS // 2 if is_short else SAMPLE_TOKENS, spec.context_length)
+
+
 def _prompts(tokenizer: Tokenizer) -> list[list[int]]:
     texts = (*openings.PROSE, *openings.CODE, *openings.LANGUAGES)
     prompts = [tokenizer.encode(text) for text in texts]
-    for question in openings.QUESTIONS:
-        if tokenizer.chat_template is None:
-            prompts.append(tokenizer.encode(f"Question: {question}\nAnswer:"))
-        else:
-            prompts.append(tokenizer.encode_chat([{"role": "user", "content": question}]))
+    try:
+        chats = ([{"role": "user", "content": question}] for question in openings.QUESTIONS)
+        prompts += list(map(tokenizer.encode_chat, chats))
+    except Error:  # it has no chat template that works
+        prompts += [tokenizer.encode(f"Question: {each}\nAnswer:") for each in openings.QUESTIONS]
     return [prompt for prompt in prompts if prompt]
 
 

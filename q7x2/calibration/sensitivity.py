@@ -1,58 +1,115 @@
 """Predicting what each format would cost each tensor, in KL divergence.
 
 Small independent errors `e` in a matrix cost `sum(F * e**2) / 2`, where `F` is the diagonal of the
-Fisher information: `F[i, j]` sums, over tokens, the squared gradient at output `i` times the
-squared input `j`, with labels drawn from the model itself. `F` is as large as the matrix, so only
-its row sums and column sums are measured, and their outer product stands in for it.
-
-One backward pass gives those sums for every matrix, a layer at a time.
+Fisher information. Error feedback cancels some of that: from a tenth to nine tenths, by the matrix.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from q7x2 import xla
-from q7x2.calibration.backward import backward, check_gradient
-from q7x2.inference.batches import Batch
-from q7x2.inference.parts import Part, Rows, finish
+from q7x2.calibration.fisher import Fisher
+from q7x2.calibration.hessians import SHRINKAGE, side_by_side
+from q7x2.calibration.survey import Survey
+from q7x2.calibration.text import evenly_spaced
+from q7x2.inference.parts import Names
 from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import EMBEDDING, HEAD, NGRAM_TABLE
+from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor, slice_reader
 from q7x2.quants.codec import decode_in_pieces
-from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers import encode
+from q7x2.quants.quantizers.feedback import left_of_columns, left_of_rows
+from q7x2.quants.quantizers.workers import core_count, in_threads
 
+FACTORING, TRYING = "Factoring Hessians", "Trying formats"  # the progress bars' labels
 # Each format is tried on a sample of each tensor, as quantizing all of it that often is slow.
 TRIAL_WEIGHTS = 1 << 15
 LEAST_TRIAL_ROWS = 16  # so that a very wide matrix is not judged by a row or two
-NGRAM_ROWS = 4096  # of an n-gram table stand for all, since a hash fills them alike
+TRIAL_MATRICES = 6  # of a tensor's experts or heads stand for all, in what feedback leaves
 
 
-class Fisher(NamedTuple):
-    """`F`'s row sums `[E, N]` and column sums `[E, K]`, per token. A dense matrix has E = 1."""
+class Left(NamedTuple):
+    """What error feedback leaves of a squared error in one tensor.
 
-    rows: np.ndarray
-    columns: np.ndarray
+    Attributes:
+        power: What is left of each input channel's power, `[K]`.
+        by_column: The same as a share of that power.
+        by_row: The share that feedback between rows leaves, `[N]`.
+    """
+
+    power: np.ndarray
+    by_column: np.ndarray
+    by_row: np.ndarray
 
 
-def measure_fisher(
-    model: StreamedModel, batches: Sequence[Batch], seed: int, *, progress: bool = False
-) -> Iterator[tuple[str, Fisher]]:
-    """Each matrix's GGUF name and sums. A layer's come as soon as the pass has left it."""
-    tokens = sum(batch.tokens for batch in batches)
-    outside: dict[str, Fisher] = {}  # a tied embedding is met at both ends of the pass
-    for prefix, parts in backward(model, batches, seed, "Measuring sensitivity", progress):
-        totals = {} if prefix else outside
-        for part in parts:
-            finish(adding_fisher(totals, model, part))
-        if prefix:
-            yield from _per_token(totals.items(), tokens)
-    yield from _per_token(outside.items(), tokens)
+def left_by_feedback(
+    model: StreamedModel, survey: Survey, *, progress: bool = False
+) -> dict[str, Left]:
+    """For each matrix that has a Hessian. The results are kept among the survey's steps."""
+
+    def measure(group: Names) -> list[np.ndarray]:
+        hessians = survey.inputs(group)
+        some = evenly_spaced(np.arange(len(hessians.power)), TRIAL_MATRICES)
+        shares = np.stack([left_of_columns(hessians.whole(each), SHRINKAGE) for each in some])
+        left, power = (shares * hessians.power[some]).sum(0), hessians.power[some].sum(0)
+        by_column = np.divide(left, power, np.ones_like(left), where=power > 0)
+        return [np.concatenate([left, by_column, of_rows(name)]) for name in group]
+
+    def of_rows(name: str) -> np.ndarray:
+        rows = model.tensors[name].shape[-2]
+        if (hessians := survey.gradients(name)) is None:
+            return np.ones(rows, np.float32)
+        panels = map(hessians.whole, range(len(hessians.power)))
+        return np.concatenate(list(map(left_of_rows, panels)))[:rows]
+
+    steps = {name: f"left of {name}" for group in survey.groups for name in group}
+    columns, by_width = {name: model.tensors[name].shape[-1] for name in steps}, defaultdict(list)
+    for group in survey.groups:
+        if not all(survey.steps.has(steps[name]) for name in group):
+            by_width[columns[group[0]]].append(group)
+    total = sum(width**2 * len(groups) for width, groups in by_width.items())
+    with progress_bar(FACTORING, total, "values", progress) as bar:
+        for width, groups in by_width.items():
+            results = side_by_side(measure, groups, width, model.mesh)
+            for group, found in zip(groups, results, strict=True):
+                for name, values in zip(group, found, strict=True):
+                    survey.steps.save_array(steps[name], values)
+                bar.update(width**2)
+    return {
+        name: Left(
+            *np.split(np.array(survey.steps.load_array(step)), [columns[name], 2 * columns[name]])
+        )
+        for name, step in steps.items()
+    }
+
+
+def predicted_costs(
+    model: StreamedModel,
+    fisher_of: Callable[[str], Fisher | None],
+    formats: Mapping[str, Sequence[str]],
+    seed: int,
+    *,
+    progress: bool = False,
+) -> np.ndarray:
+    """The KL divergence for each tensor in each of its `formats`, in their order.
+
+    A tensor costs nothing if it has only one, or if `fisher_of(name)` is None.
+    """
+
+    def costs_of(name: str) -> list[float]:
+        if len(formats[name]) < 2 or (fisher := fisher_of(name)) is None:
+            return [0.0] * len(formats[name])
+        found = predicted_divergence(name, model.tensors[name], fisher, formats[name], seed)
+        return list(found.values())
+
+    costs, devices = [], model.mesh.local_devices if model.mesh else [None] * core_count()
+    with progress_bar(TRYING, len(formats), "tensors", progress) as bar:
+        for own in in_threads(costs_of, list(formats), devices):
+            costs += own
+            bar.update()
+    return np.array(costs)
 
 
 def predicted_divergence(
@@ -89,60 +146,3 @@ def read_rows(tensor: Tensor, rows: np.ndarray) -> np.ndarray:
     for matrix in np.unique(matrices).tolist():
         found[matrices == matrix] = read(matrix)[own_rows[matrices == matrix]]
     return found
-
-
-def adding_fisher(totals: dict[str, Fisher], model: StreamedModel, part: Part) -> Iterator[Rows]:
-    """The batches of a backward pass's part. Each is added to `totals` as it is read."""
-    for rows in part.batches:
-        for projections, x in rows.inputs.items():
-            for projection in rows.gradients.keys() & projections:
-                name = f"{part.prefix}{projection}.weight"
-                name = EMBEDDING if name == HEAD and model.spec.tied else name
-                if name not in totals:
-                    *leading, height, width = model.tensors[name].shape
-                    shapes = ((*(leading or [1]), size) for size in (height, width))
-                    totals[name] = Fisher(*(np.zeros(shape, np.float32) for shape in shapes))
-                _add(totals[name], part, x, rows.gradients[projection])
-        if (
-            part.prefix
-            and (gradient := rows.gradients.get(NGRAM_TABLE.removesuffix(".weight"))) is not None
-        ):
-            _add_ngrams(totals, model.tensors[NGRAM_TABLE].shape, np.asarray(gradient))
-        yield rows
-
-
-def _add_ngrams(totals: dict[str, Fisher], shape: tuple[int, ...], gradient: np.ndarray) -> None:
-    """The table is too large for a sum for each row, so its first rows share the total evenly."""
-    count, columns = min(shape[0], NGRAM_ROWS), np.square(gradient).reshape(1, -1, shape[1]).sum(1)
-    rows = np.full((1, count), columns.sum() / count)
-    earlier = totals.get(NGRAM_TABLE, Fisher(0 * rows, 0 * columns))
-    totals[NGRAM_TABLE] = Fisher(earlier.rows + rows, earlier.columns + columns)
-
-
-def _add(total: Fisher, part: Part, x: Array, gradient: Array) -> None:
-    if jnp.issubdtype(x.dtype, jnp.integer):  # an embedding: each token reads one row
-        squares = np.square(np.asarray(gradient))
-        np.add.at(total.rows[0], np.asarray(x), squares.sum(1))
-        total.columns[0] += squares.sum(0)
-        return
-    own = slice(None) if part.expert is None else slice(part.expert, part.expert + 1)
-    rows, columns = jax.device_get(_sums(x, gradient, len(total.rows[own])))
-    total.rows[own, part.tile or slice(None)] += rows
-    total.columns[own] += columns
-
-
-@xla.repeatable_jit(2)
-def _sums(x: Array, gradient: Array, heads: int) -> tuple[Array, Array]:
-    """The row and column sums for one batch, at matrices whose values lie side by side."""
-    inputs, outputs = (
-        jnp.square(v).reshape(len(v), heads, -1).swapaxes(0, 1) for v in (x, gradient)
-    )
-    rows = matmul(inputs.sum(-1)[:, None], outputs)
-    columns = matmul(outputs.sum(-1)[:, None], inputs)
-    return rows[:, 0], columns[:, 0]
-
-
-def _per_token(totals: Iterable[tuple[str, Fisher]], tokens: int) -> Iterator[tuple[str, Fisher]]:
-    for name, (rows, columns) in totals:
-        check_gradient(name, rows)
-        yield name, Fisher(rows / tokens, columns / tokens)

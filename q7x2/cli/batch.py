@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from q7x2.cli import common
 from q7x2.io.display import Row, Table, in_units
 from q7x2.io.paths import expand_home
-from q7x2.io.progress import announce
+from q7x2.io.progress import announce, duration
 
 if TYPE_CHECKING:
     from q7x2.conversion.batch.jobs import Job
@@ -25,19 +25,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard", metavar="I/N", type=_shard, default=(1, 1), help="run the Ith of N parts")
     add("--overwrite", action="store_true", help="also replace files that no batch wrote")
     add("--dry-run", action="store_true", help="list the jobs, their sizes, and which would run")
+    common.add_mesh(add, "calibrate on several devices, as in data=4")
 
 
 def run(options: argparse.Namespace) -> int:
     from q7x2.conversion.batch.jobs import read_jobs
+    from q7x2.conversion.batch.kept import calibrations
     from q7x2.conversion.batch.plans import plan_job, total_needs
     from q7x2.conversion.batch.run import BatchRun
     from q7x2.conversion.estimate import check_room
+    from q7x2.io.resume import saved_bytes
 
     batch = BatchRun(
-        read_jobs(options.jobs), expand_home(options.jobs), overwrite=options.overwrite
+        read_jobs(options.jobs),
+        expand_home(options.jobs),
+        overwrite=options.overwrite,
+        mesh=options.mesh,
     )
     jobs = batch.shard(*options.shard)
-    foresee = partial(plan_job, overwrite=options.overwrite, check_edits=options.dry_run)
+    foresee = partial(plan_job, overwrite=options.overwrite, is_dry_run=options.dry_run)
     plans = list(map(foresee, jobs))
     if options.dry_run:
         return _show_plans(plans)
@@ -55,6 +61,9 @@ def run(options: argparse.Namespace) -> int:
         common.note(f"error: {failure}")
     batch.write_manifest()
     _show_outcomes(outcomes, batch)
+    for folder in dict.fromkeys(calibrations(job.path.parent) for job in jobs):
+        if size := saved_bytes(folder):
+            common.note(f"Calibrations take {in_units(size)} in {folder}. Only later jobs need it.")
     common.note(f"The manifest is {batch.manifest}")
     return int(bool(failures) or any(outcome.status == "failed" for outcome in outcomes))
 
@@ -71,26 +80,35 @@ def _announce(heading: str, is_metadata_only: bool) -> None:
 
 
 def _show_plans(plans: Sequence["JobPlan"]) -> int:
-    from q7x2.conversion.batch.plans import total_needs
+    from q7x2.conversion.batch.plans import job_seconds, total_needs
     from q7x2.conversion.estimate import check_room
 
-    header = ("job", "would", "MB", "bits/weight", "memory", "source", "settings")
-    common.show(str(Table(list(map(_plan_row, plans)), header)))
-    for job, action, _, _, error in plans:
+    header = ("job", "would", "MB", "bits/weight", "memory", "time", "source", "settings")
+    common.show(str(Table(list(map(_plan_row, plans, seconds := job_seconds(plans))), header)))
+    for job, action, _, _, error, _ in plans:
         if error is not None:
             common.note(f"{'error' if action == 'fail' else 'warning'}: {job.name}: {error}")
     if needs := total_needs(plans):
         places = (f"{in_units(size)} in {path}" for path, size in needs)
         common.show(f"Needs {', '.join(places)}")
+        common.show(f"Takes about {duration(sum(seconds))} on this machine")
         check_room(needs, only_warn=True)
     return int(any(each.action == "fail" for each in plans))
 
 
-def _plan_row(plan: "JobPlan") -> Row:
-    job, action, record, result, _ = plan
+def _plan_row(plan: "JobPlan", seconds: float) -> Row:
+    job, action, record, result, *_ = plan
     figures = _figures(result.to_dict() if result else record if action == "skip" else None)
     memory = in_units(result.peak_memory or 0) if result and action == "run" else ""
-    return job.name, action, *figures, memory, job.source, _settings(job)
+    return (
+        job.name,
+        action,
+        *figures,
+        memory,
+        duration(seconds) if memory else "",
+        job.source,
+        _settings(job),
+    )
 
 
 def _settings(job: "Job") -> str:

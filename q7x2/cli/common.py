@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -47,13 +48,15 @@ def add_model(
     parser.add_argument(
         "--lora", metavar="ADAPTER", help="a GGUF adapter or a PEFT folder to apply"
     )
-    parser.add_argument(
-        "--mesh",
-        metavar="AXIS=N[,AXIS=N]",
-        type=mesh_shape,
-        help="run on several devices: data splits tokens, expert splits experts, and any other "
-        "axis splits matrices and heads, as in model=4",
+    add_mesh(
+        parser.add_argument,
+        "run on several devices: data splits tokens, expert splits experts, and any other axis "
+        "splits matrices and heads, as in model=4",
     )
+
+
+def add_mesh(add: Callable[..., object], help: str) -> None:
+    add("--mesh", metavar="AXIS=N[,AXIS=N]", type=mesh_shape, help=help)
 
 
 def add_text(parser: argparse.ArgumentParser, *, required: bool) -> None:

@@ -10,6 +10,7 @@ from q7x2.cli import common
 from q7x2.conversion.sizes import parse_size
 from q7x2.errors import ArgumentError, Error
 from q7x2.io.display import Row, Table, in_units
+from q7x2.io.progress import duration
 from q7x2.io.terminal import printable
 
 EXAMPLE = """q7x2 convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol-Q4_K_M.gguf --quant Q4_K_M
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mix("--plan", metavar="FILE", help="the formats that --save-plan wrote")
     add("--save-plan", metavar="FILE", help="write the chosen formats, to edit and reuse")
     add("--mmproj", metavar="OUT", help="also write the vision tower, to this file")
-    add("--dry-run", action="store_true", help="list the formats, size, memory and disk; no work")
+    add("--dry-run", action="store_true", help="list the formats, size, memory, disk and time")
     add("--q7x2-only", action="store_true", help="write it even if llama.cpp would misread it")
     add("--json", action="store_true", help="print JSON")
 
@@ -63,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="round with error feedback, on this text (repeatable) or on the model's own; "
         "for an mmproj, on these images",
     )
+    add("--text-only", action="store_true", help="add none of the model's own text to the files'")
     add(
         "--rebalance",
         action="store_true",
@@ -73,6 +75,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--chunks", metavar="N", type=common.count, help="of 512 tokens; default by the model")
     add("--seed", type=int, default=0, help="for the model's own text")
+    common.add_mesh(
+        add, "calibrate on several devices, as in data=4; all axes split the work alike"
+    )
 
     add = parser.add_argument_group("formats").add_argument
     add("--pure", action="store_true", help="use the recipe's base format without its mix")
@@ -136,6 +141,7 @@ def _show_needs(result: "q7x2.Conversion") -> None:
     memory, disk = (in_units(size or 0) for size in (result.peak_memory, result.disk_space))
     download = f", and {in_units(result.download)} to download" if result.download else ""
     common.show(f"Needs about {memory} of memory at its peak, {disk} of disk{download}")
+    common.show(f"Takes about {duration(result.seconds or 0)} on this machine")
 
 
 def _show_result(result: "q7x2.Conversion", is_dry_run: bool) -> None:

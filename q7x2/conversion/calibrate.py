@@ -1,107 +1,99 @@
 """The stages of calibration, in a conversion. They save their results, so a rerun continues."""
 
 import hashlib
-import math
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 import q7x2
-from q7x2.calibration.feedback import first_tokens, quantize_layers
+from q7x2.calibration.fisher import Fisher
 from q7x2.calibration.images import image_batches
-from q7x2.calibration.scales import measure_scales, with_scales
-from q7x2.calibration.self_text import DEFAULT_CHUNKS, SELF, own_chunks
-from q7x2.calibration.sensitivity import measure_fisher, predicted_divergence
-from q7x2.calibration.text import as_whole_texts, evenly_spaced, spread_chunks
+from q7x2.calibration.rounding import round_model, with_guarded_sinks
+from q7x2.calibration.scales import Gains, link_scales, with_scales
+from q7x2.calibration.self_text import SELF, own_chunks
+from q7x2.calibration.sensitivity import Left, left_by_feedback, predicted_costs
+from q7x2.calibration.sinks import SinkInputs, sink_inputs
+from q7x2.calibration.survey import Survey, Tokens, take_survey
 from q7x2.conversion.inputs import Inputs
-from q7x2.conversion.options import MIN_CHUNKS, Sample
-from q7x2.errors import ArgumentError, warn
-from q7x2.inference.batches import Batch, in_batches
+from q7x2.conversion.sample import SampleText
+from q7x2.errors import ArgumentError, Error, warn
 from q7x2.inference.drafts import with_draft
 from q7x2.inference.evaluation import mean_divergence
 from q7x2.inference.load import open_streamed
 from q7x2.inference.streaming import StreamedModel, StreamedTower
 from q7x2.io.gguf import rebalanced
-from q7x2.io.names import EXPERTS_SUFFIX
 from q7x2.io.paths import expand_home
-from q7x2.io.resume import SavedSteps, digest
+from q7x2.io.progress import progress_bar
+from q7x2.io.resume import SavedSteps, Steps, digest, fingerprint
 from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import Tensor
-from q7x2.models.expected import expected_in_layer
-from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.vision.spec import in_blocks_names
-from q7x2.source import only_describes, open_source
+from q7x2.quants.quantizers.workers import core_count, in_threads
+from q7x2.source import Source, only_describes, open_source
 
 CALIBRATION_KEYS = "q7x2.quantize."  # the prefix of the keys that record a calibration
-CHUNK_TOKENS = 512  # as in llama-imatrix
-# A backward pass costs several forward ones, so each takes few chunks.
-SENSITIVITY_CHUNKS, SCALING_CHUNKS = 6, 8  # to choose formats, and to rebalance
-# By default, the tokens for each column of the widest Hessian, and the most chunks.
-_ON_CPU, _ON_ACCELERATOR = (12, 48), (64, 1024)
-HOLD_OUT_EVERY = 8  # one chunk or image in this many is not learned from, but tests the results
-_FORMAT_OPTIONS = ("quant", "size", "pure", "tensor_types", "output_type", "embedding_type")
-EMBEDDED_TOKENS = 32, 128  # the lengths of an embedder's texts: sentences, and passages
+REBALANCING = "Rebalancing"  # the progress bar's label
 
 
-def calibration_keys(sample: Sample, tokens: int) -> dict[str, Any]:
+def calibration_keys(inputs: Inputs, tokens: int) -> dict[str, Any]:
     """The GGUF keys that record how a file was calibrated, and on how many tokens."""
+    sample, is_tower = inputs.options.sample, is_mmproj(inputs.source.container)
+    has_own = not is_tower and SampleText(inputs.source, inputs.options).has_own
     values = {
         "version": q7x2.__version__,
-        "texts": [path.name for path in sample.paths] or [SELF],
+        "texts": [path.name for path in sample.paths] + [SELF] * has_own,
         "seed": np.uint64(sample.seed),
         "tokens": tokens,
     }
     return {CALIBRATION_KEYS + name: value for name, value in values.items()}
 
 
-def default_chunks(spec: ModelSpec) -> int:
-    """Enough text for the Hessian that needs the most, within what the device does in good time.
-
-    A wider input needs more tokens, and an expert sees only its share of them.
-    """
-    per_column, most = _ON_CPU if jax.default_backend() == "cpu" else _ON_ACCELERATOR
-    tokens = per_column * max(map(_hardest_input, set(spec.layers)))
-    return min(max(math.ceil(tokens / CHUNK_TOKENS), DEFAULT_CHUNKS), most)
+def may_lose_sinks(source: Source) -> bool:
+    """Whether it is a decoder that q7x2 runs, and in whose texts any token may come first."""
+    try:
+        return source.model[0].encoder is None and not source.tokenizer.add_bos
+    except Error:
+        return False
 
 
-def _hardest_input(layer: LayerSpec) -> float:
-    """The most columns of a matrix, each divided by the share of the tokens that it sees."""
-    tokens_per_visit = layer.routed.experts / layer.routed.chosen if layer.routed else 1
-    return max(
-        tensor.shape[-1] * (tokens_per_visit if EXPERTS_SUFFIX in name else 1)
-        for name, tensor in expected_in_layer(layer).items()
-        if tensor.is_matrix
-    )
-
-
-def gradient_chunks(chunks: int) -> int:
-    """How many chunks serve feedback between rows. Each keeps every layer's input on disk."""
-    return min(chunks, max(16, chunks // 3), 64)
+class _Rebalanced(NamedTuple):
+    model: StreamedModel  # that is to be rounded
+    gains: Gains
+    mark: str  # empty if it is the source itself
 
 
 class Calibration(ExitStack):
     """Runs a source's model on the sample text, for one conversion.
 
     Use it in a `with` block. Nothing is read, run or saved until a method needs it, so it costs
-    nothing in a plain conversion. If the block fails, the saved progress stays for a rerun with
-    the same options, the same tokens and the same content in the files that it reads.
+    nothing in a plain conversion. If the block fails, the saved steps stay for a rerun with the
+    same tokens and the same content in the model's files.
+
+    No step depends on the file that is being made. Given a folder `kept`, they are saved there,
+    and stay for other conversions.
     """
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, kept: Path | None = None) -> None:
         super().__init__()
-        self._inputs, self._options, self._sample = inputs, inputs.options, inputs.options.sample
+        self._inputs, self._options, self._kept = inputs, inputs.options, kept
         self._source, self._show_bars = inputs.source, inputs.options.progress
         self._is_tower = is_mmproj(inputs.source.container)
 
     def costs(self, formats: Mapping[str, Sequence[str]]) -> dict[tuple[str, str], float]:
         """The KL divergence that each tensor is predicted to cause in each of its `formats`."""
-        costs = self._saved.cached_array("costs", lambda: self._measure_costs(formats))
+
+        def measure() -> np.ndarray:
+            model, seed = self._rebalanced.model, self._options.sample.seed
+            fisher_of = partial(self._fisher, self._left)
+            return predicted_costs(model, fisher_of, formats, seed, progress=self._show_bars)
+
+        with self._exclusively():
+            costs = self._survey.steps.cached_array(f"costs of {fingerprint(formats)}", measure)
         pairs = [(name, format) for name in formats for format in formats[name]]
         return dict(zip(pairs, costs.tolist(), strict=True))
 
@@ -115,158 +107,155 @@ class Calibration(ExitStack):
         """
         if self._is_tower:
             return self._round_tower(plain)
-        (training, held_out), (model, mark) = self._chunks, self._rebalanced
+        with self._exclusively():
+            survey, (model, gains, mark), training = self._survey, self._rebalanced, self._chunks[0]
         plain = dict(plain) | {
             name: tensor.encoded(plain[name].format, name)
             for name, tensor in model.tensors.items()
             if tensor is not self._model.tensors[name]
         }
-        tensors = {**model.tensors, **{name: plain[name] for name in finished}}
-        texts = [self._as_inputs(chunk[None], turn)[0] for turn, chunk in enumerate(training)]
-        rounded = quantize_layers(
-            replace(model, tensors=tensors),
-            plain,
-            in_batches(
-                texts if self._source.tokenizer.add_bos else [*texts, first_tokens(training)]
-            ),
-            in_batches(self._as_inputs(held_out)),
-            self._saved,
-            for_gradients=self._some_batches(gradient_chunks(self._chunk_count)),
-            seed=self._sample.seed,
-            progress=self._show_bars,
-        )
-        keys = calibration_keys(self._sample, training.size) | rebalanced.mark_keys(mark)
+        sinks = partial(self._sinks, model)
+        model = replace(model, tensors={**model.tensors, **{x: plain[x] for x in finished}})
+        rounded = round_model(model, plain, survey, gains, sinks, progress=self._show_bars)
+        keys = calibration_keys(self._inputs, training.size) | rebalanced.mark_keys(mark)
         return plain | rounded, keys
+
+    def guard_sinks(
+        self, plain: Mapping[str, Tensor], importance: Mapping[str, np.ndarray]
+    ) -> dict[str, Tensor]:
+        """With only an imatrix, the tensors that must be rounded so as to keep attention sinks."""
+        if not may_lose_sinks(self._source):
+            return {}
+        spec, tensors = self._source.model
+        model = StreamedModel(
+            spec, "float32", tensors, "fast", expand_home(self._options.output).parent
+        )
+        return with_guarded_sinks(model, plain, importance, self._sinks(model))
+
+    def _sinks(self, model: StreamedModel) -> SinkInputs:
+        if not may_lose_sinks(self._source):
+            return {}
+        return sink_inputs(replace(model, mesh=None), progress=self._show_bars)
 
     def score(self, path: Path) -> dict[str, Any]:
         """A file's divergence from the source on held-out chunks, as a field of `Conversion`."""
         if self._is_tower:
             return {}
-        held_out = in_batches(self._as_inputs(self._chunks[1]))
-        model = open_streamed(open_source(path, quiet=True), None, "f4", scratch=self._saved.folder)
-        found = mean_divergence(model, self._model, held_out, self._show_bars)
+        held_out, source = self._text.batches(self._chunks[1]), self._model
+        written = open_source(path, quiet=True)
+        model = open_streamed(written, None, "f4", source.mesh, scratch=source.scratch)
+        found = mean_divergence(model, source, held_out, self._show_bars)
         return {"kl_divergence" if model.spec.pooling is None else "output_error": found}
 
     def _round_tower(self, plain: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The same for a source that is an mmproj, whose sample is images."""
-        sample, bound = self._sample, self._source.tower.complete()
+        sample, bound = self._options.sample, self._source.tower.complete()
         if not sample.paths or sample.chunks is not None:
             raise ArgumentError("A tower is calibrated on image files, without 'self' or chunks.")
-        if len(sample.paths) < MIN_CHUNKS:
-            raise ArgumentError("A tower is calibrated on two or more images, as one is held out.")
-        training, held_out = list[Batch](), list[Batch]()
-        for number, image in enumerate(reversed(sample.paths)):
-            (training if number % HOLD_OUT_EVERY else held_out).extend(
-                image_batches(bound.spec, image)
-            )
+        batches = [batch for image in sample.paths for batch in image_batches(bound.spec, image)]
         floats = in_blocks_names(bound.spec, bound.tensors)
         # An early mmproj has other names, which the new file keeps.
         stored = {name: tensor.sources[0] for name, tensor in floats.items()}
-        tower = StreamedTower(bound.spec, "float32", floats, scratch=self._saved.folder)
+        scratch, mesh, progress = self._saved.folder, self._options.devices, self._show_bars
+        tower = StreamedTower(bound.spec, "float32", floats, scratch=scratch, mesh=mesh)
+        with self._exclusively():
+            survey = take_survey(tower, Tokens(batches), self._steps, progress=progress)
         own = {name: plain[stored[name]] for name in floats}
-        found = quantize_layers(
-            tower, own, training, held_out, self._saved, progress=self._show_bars
-        )
-        keys = calibration_keys(sample, sum(batch.tokens for batch in training))
+        found = round_model(tower, own, survey, Gains(), progress=progress)
+        keys = calibration_keys(self._inputs, sum(batch.tokens for batch in batches))
         return {**plain, **{stored[name]: tensor for name, tensor in found.items()}}, keys
 
     @cached_property
-    def _rebalanced(self) -> tuple[StreamedModel, str]:
-        """The model that is to be rounded, and its mark if that is not the source itself."""
+    def _survey(self) -> Survey:
+        tokens, hessians = self._text.tokens(self._chunks[0]), self._options.is_calibrated
+        steps = self._steps.within("rebalanced") if self._options.rebalance else self._steps
+        return take_survey(
+            self._rotated, tokens, steps, hessians=hessians, progress=self._show_bars
+        )
+
+    @cached_property
+    def _rotated(self) -> StreamedModel:
         model = replace(self._model, precision="fast")  # its noise is far below a Hessian's own
+        rebalancing = self._inputs.rebalancing
+        return replace(model, tensors=rebalancing.rotated(model.tensors)) if rebalancing else model
+
+    @cached_property
+    def _rebalanced(self) -> _Rebalanced:
+        model, steps = self._rotated, self._survey.steps
         if (rebalancing := self._inputs.rebalancing) is None:
-            return model, ""
-        model = replace(model, tensors=rebalancing.rotated(model.tensors))
-        links = rebalancing.links
-        steps = [f"scales of {link.source}" for link in links]
-        if not all(map(self._saved.has, steps)):
-            batches, seed = self._some_batches(SCALING_CHUNKS), self._sample.seed
-            for link, own in measure_scales(model, links, batches, seed, progress=self._show_bars):
-                self._saved.save_array(steps[links.index(link)], own)
-        scales = [np.array(self._saved.load_array(step)) for step in steps]
+            return _Rebalanced(model, Gains(), "")
+        links = {f"scales of {link.source}": link for link in rebalancing.links}
+        if missing := [step for step in links if not steps.has(step)]:
+            known = model.tensors, self._survey, self._left, self._options.sample.seed
+            found = in_threads(
+                lambda x: link_scales(links[x], *known), missing, [None] * core_count()
+            )
+            with progress_bar(REBALANCING, len(missing), "links", self._show_bars) as bar:
+                for step, own in zip(missing, found, strict=True):
+                    steps.save_array(step, own)
+                    bar.update()
+        scales = [np.array(steps.load_array(step)) for step in links]
         mark = hashlib.sha256(b"".join(map(bytes, scales))).hexdigest()[: rebalanced.DIGITS]
-        return replace(model, tensors=with_scales(model.tensors, links, scales)), mark
+        changes = model.tensors, rebalancing.links, scales
+        return _Rebalanced(replace(model, tensors=with_scales(*changes)), Gains.of(*changes), mark)
 
-    def _some_batches(self, chunks: int) -> list[Batch]:
-        """At most this many of the chunks to learn from."""
-        return in_batches(self._as_inputs(evenly_spaced(self._chunks[0], chunks)))
+    @cached_property
+    def _left(self) -> dict[str, Left]:
+        return left_by_feedback(self._rotated, self._survey, progress=self._show_bars)
 
-    def _as_inputs(self, chunks: np.ndarray, turn: int = 0) -> np.ndarray:
-        """The chunks as they are or, for an embedder, cut into texts of one of two lengths."""
-        if self._source.spec.pooling is None:
-            return chunks
-        length = EMBEDDED_TOKENS[turn % len(EMBEDDED_TOKENS)]
-        return as_whole_texts(self._source.tokenizer, chunks, min(length, self._ctx))
+    def _fisher(self, left: Mapping[str, Left], name: str) -> Fisher | None:
+        """What a matrix's squared errors cost, once it is rebalanced and feedback has served."""
+        model, gains, _ = self._rebalanced
+        if (fisher := self._survey.fisher(name, model.tensors[name].shape[-1])) is None:
+            return None
+        own = left.get(name)
+        return gains.fisher(name, fisher.times(own.by_row, own.by_column) if own else fisher)
 
     @cached_property
     def _model(self) -> StreamedModel:
         """Its temporary files go beside the output, since the system's folder may be in memory."""
         spec, tensors = self._source.model
-        model = StreamedModel(spec, "float32", tensors, scratch=self._saved.folder)
+        scratch, mesh = self._saved.folder, self._options.devices
+        model = StreamedModel(spec, "float32", tensors, scratch=scratch, mesh=mesh)
         return with_draft(model, self._source)
 
     @cached_property
-    def _saved(self) -> SavedSteps:
+    def _text(self) -> SampleText:
+        return SampleText(self._source, self._options)
+
+    @cached_property
+    def _chunks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The chunks to learn from and those held out, each `[n, T]`."""
+
+        def write(count: int) -> np.ndarray:
+            cut = count, self._text.ctx, self._options.sample.seed
+            sample = partial(own_chunks, self._model, self._source.tokenizer, *cut)
+            return self._steps.cached_array("own chunks", partial(sample, progress=self._show_bars))
+
+        return self._text.split(write)
+
+    @cached_property
+    def _identity(self) -> object:
         """Files count by their content, but for cards and templates, which may change meanwhile."""
-        options, sample = self._options, self._sample
-        files = {path: expand_home(path) for path in self._inputs.files}
-        ignored = {files.get(options.chat_template or ""), *filter(only_describes, files.values())}
-        request = [options.rebalance, sample.seed, *(getattr(options, x) for x in _FORMAT_OPTIONS)]
+        options, sample = self._options, self._options.sample
+        files = [*self._source.files, *(sample.paths if self._is_tower else ())]
+        hashes = [digest(file) for file in files if not only_describes(file)]
+        request: list[object] = [sample.seed, options.is_calibrated]
         if not self._is_tower:  # texts count by their tokens, since a pipe can be read only once
-            request += [self._chunk_count, self._text_chunks.tolist() if sample.paths else SELF]
-            ignored.update(sample.paths)
-        hashes = [digest(file) for file in files.values() if file not in ignored]
-        inputs = [q7x2.__version__, request, hashes]
-        saved = SavedSteps(expand_home(options.output), inputs, is_dry=options.dry_run)
+            request += [self._text.count, self._text.has_own, self._text.given.tolist()]
+        return [q7x2.__version__, request, hashes]
+
+    @cached_property
+    def _saved(self) -> SavedSteps:
+        options = self._options
+        saved = SavedSteps(expand_home(options.output), self._identity, is_dry=options.dry_run)
         warn(*self.enter_context(saved).progress())
         return saved
 
     @cached_property
-    def _chunks(self) -> tuple[np.ndarray, np.ndarray]:
-        """The chunks to learn from and those held out, each `[n, T]`. The last is held out."""
-        chunks = self._saved.cached_array("chunks", self._make_chunks)
-        is_held_out = np.arange(len(chunks))[::-1] % HOLD_OUT_EVERY == 0
-        return chunks[~is_held_out], chunks[is_held_out]
+    def _steps(self) -> Steps:
+        return self._saved if self._kept is None else Steps(self._kept, self._identity)
 
-    def _make_chunks(self) -> np.ndarray:
-        sample = self._sample
-        if sample.paths:
-            return self._text_chunks
-        return own_chunks(
-            self._model,
-            self._source.tokenizer,
-            self._chunk_count,
-            self._ctx,
-            sample.seed,
-            progress=self._show_bars,
-        )
-
-    @property
-    def _chunk_count(self) -> int:
-        return self._sample.chunks or default_chunks(self._source.spec)
-
-    @property
-    def _ctx(self) -> int:
-        return min(CHUNK_TOKENS, self._source.spec.context_length)
-
-    @cached_property
-    def _text_chunks(self) -> np.ndarray:
-        """Chunks from files are spread over all the text. A short text gives fewer than asked."""
-        sample, ctx = self._sample, self._ctx
-        chunks = spread_chunks(self._source.tokenizer, sample.paths, ctx, self._chunk_count)
-        if len(chunks) < MIN_CHUNKS:
-            raise ArgumentError(
-                f"The text has under {MIN_CHUNKS * ctx} tokens, but calibration needs one chunk of "
-                f"{ctx} to learn from and one to hold out. Give more text, or {SELF!r}."
-            )
-        return chunks
-
-    def _measure_costs(self, formats: Mapping[str, Sequence[str]]) -> np.ndarray:
-        """A tensor costs nothing if its format is pinned, as a draft layer's is."""
-        source, seed = self._rebalanced[0], self._sample.seed
-        batches = self._some_batches(SENSITIVITY_CHUNKS)
-        costs = {name: dict.fromkeys(own, 0.0) for name, own in formats.items()}
-        for name, fisher in measure_fisher(source, batches, seed, progress=self._show_bars):
-            if len(own := formats.get(name, ())) > 1:
-                costs[name] = predicted_divergence(name, source.tensors[name], fisher, own, seed)
-        return np.array([cost for own in costs.values() for cost in own.values()])
+    def _exclusively(self) -> AbstractContextManager[None]:
+        """So that of the runs which share their steps, only one measures."""
+        return nullcontext() if self._kept is None else self._steps.exclusively()

@@ -4,6 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+
+from jax.sharding import Mesh
 
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.calibrate import Calibration
@@ -14,10 +17,12 @@ from q7x2.conversion.mmproj import plan_mmproj
 from q7x2.conversion.options import Options, TensorTypes
 from q7x2.conversion.plan import Plan, make_plan
 from q7x2.conversion.plan_file import write_plan
+from q7x2.conversion.timing import stage_seconds
 from q7x2.conversion.write import Conversion, summarize, write_files
 from q7x2.io.atomic import check_target
 from q7x2.io.interrupts import keeping_interrupts
 from q7x2.io.paths import StrPath
+from q7x2.io.progress import whole_job
 from q7x2.source import open_source
 
 
@@ -50,6 +55,8 @@ def convert(
     override_kv: Overrides = (),
     chat_template: StrPath | None = None,
     q7x2_only: bool = False,
+    text_only: bool = False,
+    mesh: Mesh | None = None,
 ) -> Conversion:
     """Write a model as GGUF, one tensor at a time. The files appear whole or not at all.
 
@@ -69,7 +76,7 @@ def convert(
             model's own samples with `"self"`. A stopped run continues when it is repeated.
             For a source that is an mmproj, these are image files.
         chunks: How many chunks of 512 tokens to calibrate on. The default follows from the
-            model's widths and experts: 32 to 64 on a CPU, and up to 1,024 on an accelerator.
+            model's widths and experts: 32 to 48 on a CPU, and up to 1,024 on an accelerator.
         seed: The random seed of the model's own samples.
         pure: Give every matrix the recipe's base format. Otherwise a recipe gives some
             matrices more bits.
@@ -78,8 +85,9 @@ def convert(
         output_type: The format of the output head.
         embedding_type: The format of the token embeddings.
         allow_requantize: Let tensors that are quantized already change format.
-        dry_run: Return the formats, the size, and the memory and disk that a run needs, but write
-            no model. Weights are neither downloaded nor run, except to save the plan for a `size`.
+        dry_run: Return the formats, the size, and the memory, disk and time that a run needs, but
+            write no model. Weights are neither downloaded nor run, except to save the plan for a
+            `size`.
         overwrite: Replace existing files. An input is never replaced.
         split_max_tensors: Write shards of at most this many tensors.
         split_max_size: Write shards of at most this much tensor data, such as `"4G"`.
@@ -96,6 +104,10 @@ def convert(
             spelling, `["general.name=str:Tiny"]`.
         chat_template: A file of Jinja, to be the default chat template.
         q7x2_only: Write the file even if llama.cpp would compute something else from it.
+        text_only: Calibrate on the given files alone. By default the model writes a third of the
+            text, which makes the file better on other kinds of text.
+        mesh: Devices of one host to calibrate on, from `jax.make_mesh`. All its axes split chunks
+            in the passes, and matrices in the rounding.
 
     Returns:
         The files that were written, their size, and the format of each tensor.
@@ -113,8 +125,11 @@ def convert(
     return run(Options(**locals()))
 
 
-def run(options: Options) -> Conversion:
-    """The stages of a conversion, in order. Whatever can fail before a download does."""
+def run(options: Options, kept: Path | None = None) -> Conversion:
+    """The stages of a conversion, in order. Whatever can fail before a download does.
+
+    `kept` is as for `Calibration`.
+    """
     with keeping_interrupts():
         given = options.source
         _check_outputs(options, [given] if isinstance(given, str | os.PathLike) else [])
@@ -127,12 +142,16 @@ def run(options: Options) -> Conversion:
         if is_guess:
             source.note(*_guesses(inputs))
             return _convert(inputs, None)
-        if options.size or source.remote_bytes:
-            check_room(disk_needs(options.output, forecast(inputs)))
+        stages = {}
+        if options.size or options.is_calibrated or source.remote_bytes:
+            expected = forecast(inputs)
+            check_room(disk_needs(options.output, expected, kept))
+            if options.progress and (options.size or options.is_calibrated):
+                stages = stage_seconds(inputs, expected)
         if source.remote_bytes:
             inputs = read_inputs(source.fetched, options, imatrix, download=True)
-        with Calibration(inputs) as calibration:
-            return _convert(inputs, calibration)
+        with whole_job(stages), Calibration(inputs, kept) as calibration:
+            return _convert(inputs, calibration, kept)
 
 
 def forecast(inputs: Inputs) -> Conversion:
@@ -140,7 +159,9 @@ def forecast(inputs: Inputs) -> Conversion:
     return _with_needs(make_plan(inputs, None, read=False), inputs)
 
 
-def _convert(inputs: Inputs, calibration: Calibration | None) -> Conversion:
+def _convert(
+    inputs: Inputs, calibration: Calibration | None, kept: Path | None = None
+) -> Conversion:
     """Plan and, unless it is a dry run, write. Only a dry run may be without `calibration`."""
     source, options = inputs.source, inputs.options
     _check_outputs(options, inputs.files)
@@ -149,14 +170,18 @@ def _convert(inputs: Inputs, calibration: Calibration | None) -> Conversion:
     source.note(*plan.notes)
     _check_outputs(options, inputs.files, [shard.path for shard in plan.shards()])
     result = _with_needs(plan, inputs)
-    check_room(disk_needs(options.output, result), only_warn=options.dry_run)
+    check_room(disk_needs(options.output, result, kept), only_warn=options.dry_run)
     if options.save_plan is not None:
         write_plan(options.save_plan, plan.tensors, overwrite=options.overwrite)
     if options.dry_run or calibration is None:
+        result = replace(result, seconds=sum(stage_seconds(inputs, result).values()))
         return replace(result, files=()) if options.path is None else result
     if options.is_calibrated:
         tensors, keys = calibration.round_with_feedback(plan.tensors, plan.on_grid)
         plan = replace(plan, metadata=plan.metadata | keys, tensors=tensors)
+    elif plan.importance:
+        tensors = plan.tensors | calibration.guard_sinks(plan.tensors, plan.importance)
+        plan = replace(plan, tensors=tensors)
     tower_files, tower_tensors = plan_mmproj(inputs, plan)  # it inherits some of those keys
     shards, tensors = plan.shards() + tower_files, plan.tensors | tower_tensors
     write_files(shards, tensors, options.overwrite, inputs.files, options.progress, source)

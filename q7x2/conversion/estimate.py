@@ -13,18 +13,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from q7x2.calibration.feedback import HESSIAN_VALUES
-from q7x2.calibration.hessians import has_row_feedback
+from q7x2.calibration.hessians import HESSIAN_VALUES, packed_size
 from q7x2.calibration.rebalancing import SLAB_WEIGHTS
 from q7x2.calibration.self_text import (
-    SAMPLE_TOKENS,
     check_can_write,
+    sample_length,
     sampling_bytes,
 )
-from q7x2.conversion.calibrate import CHUNK_TOKENS, default_chunks, gradient_chunks
+from q7x2.conversion.calibrate import may_lose_sinks
 from q7x2.conversion.formats import candidates
 from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.plan import Plan
+from q7x2.conversion.sample import CHUNK_TOKENS, SampleText, gradient_chunks
 from q7x2.conversion.write import Conversion
 from q7x2.errors import OutputError, warn
 from q7x2.io.atomic import reported
@@ -33,6 +33,7 @@ from q7x2.io.display import in_units
 from q7x2.io.hub import cache_folder
 from q7x2.io.names import EXPERTS_SUFFIX
 from q7x2.io.paths import StrPath, expand_home
+from q7x2.io.resume import saved_bytes
 from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import STREAMED_WEIGHTS, Slabs, Tensor
 from q7x2.models.expected import expected_in_layer, expected_tensors
@@ -49,9 +50,10 @@ _COMPILER, _FIRST_SEARCH, _FURTHER_SEARCH = 25e6, 145e6, 15e6
 _READ_STRING, _CONVERTED_STRING = 200, 700
 _FLOAT = 4  # bytes
 _BASE, _SAMPLING = 450e6, 50e6  # Python, JAX and the programs of rounding; those of sampling
+_RUNNING = 150e6  # the programs and activations of the search for attention sinks
 _PER_FORMAT = 40e6  # the programs for each format that a size is chosen among
 _PER_TOKEN = 1000  # of the vocabulary: the source's keys, and the tokenizer
-_FACTOR_COPIES = 3  # of a Hessian, while it is factored
+_FACTOR_COPIES = 5  # of a Hessian, while it is factored
 _PER_WIDTH = 300e3  # for the passes through the model; fitted to peaks, as the programs' sizes are
 
 
@@ -70,15 +72,31 @@ def estimate(inputs: Inputs, plan: Plan) -> Needs:
     rounded = sum(byte_count(name, new.format, new.shape) for name, new in plan.tensors.items())
     saved = rounded * options.is_calibrated
     if not (options.is_calibrated or options.size) or is_mmproj(inputs.source.container):
+        if inputs.imatrix is not None and may_lose_sinks(inputs.source):
+            memory += int(
+                _RUNNING + _FLOAT * max(map(_resident_weights, inputs.source.spec.layers))
+            )
         return Needs(memory, saved)
-    spec, draft = inputs.source.spec, inputs.source.drafts.layer
+    text = SampleText(inputs.source, options)
     running = calibration_needs(
-        spec if draft is None else replace(spec, layers=(*spec.layers, draft)),
-        options.sample.chunks or default_chunks(spec),
-        own_text=not options.sample.paths,
+        _with_draft(inputs),
+        text.count,
+        own_chunks=text.least_own,
+        has_hessians=options.is_calibrated,
         chooses_formats=options.size is not None,
     )
     return Needs(max(memory, running.memory), running.disk + saved)
+
+
+def survey_bytes(inputs: Inputs) -> int:
+    """What calibration saves whatever the formats are."""
+    has_hessians = inputs.options.is_calibrated and not is_mmproj(inputs.source.container)
+    return sum(map(_hessian_bytes, _with_draft(inputs).layers)) if has_hessians else 0
+
+
+def _with_draft(inputs: Inputs) -> ModelSpec:
+    spec, draft = inputs.source.spec, inputs.source.drafts.layer
+    return spec if draft is None else replace(spec, layers=(*spec.layers, draft))
 
 
 def _compiling(inputs: Inputs, plan: Plan) -> float:
@@ -110,12 +128,18 @@ def _held(name: str, source: Tensor, new: Tensor) -> int:
 
 
 def calibration_needs(
-    spec: ModelSpec, chunks: int, *, own_text: bool, chooses_formats: bool
+    spec: ModelSpec,
+    chunks: int,
+    *,
+    own_chunks: int,
+    has_hessians: bool = True,
+    chooses_formats: bool,
 ) -> Needs:
     """The peaks of running the model. The rounded matrices take as much disk again as the output.
 
     Args:
-        own_text: The model writes the chunks.
+        own_chunks: How many of the chunks the model writes.
+        has_hessians: It rounds with error feedback.
         chooses_formats: The conversion has a `--size`.
     """
     head = 2 * _FLOAT * min(spec.vocab_size * spec.width, SLAB_WEIGHTS)  # a slab, and its rounding
@@ -125,44 +149,56 @@ def calibration_needs(
     per_layer_inputs = CHUNK_TOKENS * len(spec.layers) * spec.side_width * _FLOAT
     disk = chunks * ((3 if is_routed else 1) * state + per_layer_inputs)
     disk += chunks * 2 * state * spec.layers[-1].is_draft  # its inputs, beside the model's states
-    if own_text:
+    disk += gradient_chunks(chunks) * len(spec.layers) * state  # for the backward pass
+    if has_hessians:  # one layer's are in a temporary file too
+        disk += sum(sizes := list(map(_hessian_bytes, spec.layers))) + max(sizes)
+    if own_chunks:
         check_can_write(spec)
-        samples = math.ceil(chunks * CHUNK_TOKENS / SAMPLE_TOKENS)
-        disk = max(disk, sampling_bytes(spec, samples, SAMPLE_TOKENS))
-    layer_inputs = gradient_chunks(chunks) * len(spec.layers) * state  # of a backward pass
-    disk = max(disk, layer_inputs + sum(map(_row_hessian_bytes, spec.layers)))
+        length = sample_length(spec, tokens := own_chunks * CHUNK_TOKENS)
+        disk = max(disk, sampling_bytes(spec, math.ceil(tokens / length), length))
     if chooses_formats:
         matrices = (each for each in expected_tensors(spec).values() if each.is_matrix)
         formats = {format for each in matrices for format in candidates(each.shape[-1])}
         memory += _PER_FORMAT * len(formats)
-    return Needs(int(_BASE + _SAMPLING * own_text + _PER_TOKEN * spec.vocab_size + memory), disk)
+    return Needs(
+        int(_BASE + _SAMPLING * bool(own_chunks) + _PER_TOKEN * spec.vocab_size + memory), disk
+    )
 
 
-def _row_hessian_bytes(layer: LayerSpec) -> int:
-    panels = [
-        row_panels(tensor.shape[-2])
-        for tensor in expected_in_layer(layer).values()
-        if tensor.is_matrix and has_row_feedback(tensor.shape)
-    ]
-    return _FLOAT * sum(len(each) * each[0].stop ** 2 for each in panels)
+def _hessian_bytes(layer: LayerSpec) -> int:
+    values = {}
+    for name, tensor in expected_in_layer(layer).items():
+        if tensor.is_matrix:
+            *leading, rows, columns = tensor.shape
+            values["inputs", tensor.shared_input or name] = math.prod(leading) * packed_size(
+                columns
+            )
+            panels = [] if leading else row_panels(rows)
+            values["gradients", name] = sum(packed_size(x.stop - x.start) for x in panels)
+    return 2 * sum(values.values())
+
+
+def _resident_weights(layer: LayerSpec) -> int:
+    """With one of its experts."""
+    matrices = ((name, x.shape) for name, x in expected_in_layer(layer).items() if x.is_matrix)
+    return sum(
+        math.prod(shape[1:] if EXPERTS_SUFFIX in name else shape) for name, shape in matrices
+    )
 
 
 def _rounding_bytes(layer: LayerSpec) -> int:
-    """The weights, two Hessians for each input, and the work of factoring the largest."""
-    weights, widths = 0, {}
-    for name, tensor in expected_in_layer(layer).items():
-        if tensor.is_matrix:
-            weights += math.prod(tensor.shape[1:] if EXPERTS_SUFFIX in name else tensor.shape)
-            widths[tensor.shared_input or name] = tensor.shape[-1]
-    hessians, largest = sum(width**2 for width in widths.values()), max(widths.values()) ** 2
-    factoring = _FACTOR_COPIES * max(largest, min(2 * largest, HESSIAN_VALUES))
-    return _FLOAT * (weights + 2 * hessians + factoring + min(weights, SLAB_WEIGHTS))
+    """The work of factoring the largest Hessian, or else of summing them all beside the weights."""
+    tensors, weights = expected_in_layer(layer).items(), _resident_weights(layer)
+    widths = {x.shared_input or name: x.shape[-1] for name, x in tensors if x.is_matrix}.values()
+    factoring = _FACTOR_COPIES * max(largest := max(widths) ** 2, min(2 * largest, HESSIAN_VALUES))
+    return _FLOAT * max(factoring, 2 * (weights + sum(map(packed_size, widths))))
 
 
-def disk_needs(path: StrPath, forecast: Conversion) -> list[tuple[StrPath, int]]:
+def disk_needs(
+    path: StrPath, forecast: Conversion, kept: Path | None = None
+) -> list[tuple[StrPath, int]]:
     """Where a conversion to `path` will write, and how much. Saved progress is there already."""
-    progress = Path(f"{expand_home(path)}.resume").glob("*")
-    saved = sum(file.stat().st_size for file in progress)
+    saved = saved_bytes(kept or Path(f"{expand_home(path)}.resume"))
     tower = forecast.mmproj.size if forecast.mmproj else 0
     beside = max((forecast.disk_space or 0) - tower - saved, forecast.size)
     needs: list[tuple[StrPath, int]] = [(path, beside)]

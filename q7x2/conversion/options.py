@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import AxisType, Mesh
+
 from q7x2.arguments import as_list, checked_count
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.calibration.self_text import SELF
@@ -16,6 +18,7 @@ from q7x2.errors import ArgumentError, SourceError
 from q7x2.io.paths import StrPath, expand_home, failed_download, reading
 from q7x2.io.text import read_json, read_text
 from q7x2.models.recipes import Recipe, format_name, get_recipe, name_pattern
+from q7x2.models.weights.sharding import DATA, checked_mesh
 from q7x2.source import Source
 from q7x2.tokenizer.vocabulary import TEMPLATE_KEY
 
@@ -79,6 +82,7 @@ class Options:
     split_max_tensors: int | None = _option()
     split_max_size: int | None = _option(check=parse_size)
     calibrate: StrPath | Iterable[StrPath] | None = _option()
+    text_only: bool = _option(False)
     rebalance: bool = _option(False)
     seed: int = _option(0)
     mmproj: StrPath | None = _option()
@@ -89,6 +93,7 @@ class Options:
     lora: StrPath | None = None
     base: StrPath | None = None
     save_plan: StrPath | None = None
+    mesh: Mesh | None = None
     dry_run: bool = False
     overwrite: bool = False
     progress: bool = False
@@ -112,6 +117,12 @@ class Options:
             )
         if self.chunks is not None and not (self.is_calibrated or self.size):
             raise ArgumentError("chunks counts calibration text, so it needs calibrate or size.")
+        if self.text_only and not self.sample.paths:
+            raise ArgumentError(
+                "text_only applies to calibrating on files. Give one, or leave it out."
+            )
+        if (mesh := checked_mesh(self.mesh)) and len(mesh.local_devices) < mesh.size:
+            raise ArgumentError("Calibration runs on the devices of one host. Give a smaller mesh.")
         if self.size and self.is_split:
             raise ArgumentError("A size is for one file. Convert, then split with the recipe COPY.")
         if not isinstance(self.imatrix, Imatrix | str | os.PathLike | None):
@@ -160,6 +171,11 @@ class Options:
         )
 
     @property
+    def devices(self) -> Mesh | None:
+        """All the devices of `mesh` along `data`. One layer fits a device, so none is split."""
+        return self.mesh and Mesh(self.mesh.devices.ravel(), (DATA,), (AxisType.Auto,))
+
+    @property
     def imatrix_path(self) -> Path | None:
         return expand_home(self.imatrix) if isinstance(self.imatrix, str | os.PathLike) else None
 
@@ -171,7 +187,9 @@ class Options:
         if not texts or not all(isinstance(text, str | os.PathLike) for text in texts):
             raise ArgumentError(f"calibrate is {SELF!r} or paths of text, not {given!r:.80}.")
         if SELF in texts and len(texts) > 1:
-            raise ArgumentError(f"Calibrate on {SELF!r} or on files, not both.")
+            raise ArgumentError(
+                f"Give {SELF!r} or files, not both. The model adds its own text to files unasked."
+            )
         chunks = None if self.chunks is None else checked_count("chunks", self.chunks, MIN_CHUNKS)
         return Sample(
             paths=tuple(expand_home(text) for text in texts if text != SELF),

@@ -13,7 +13,6 @@ import numpy as np
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion import repack
 from q7x2.conversion.calibrate import CALIBRATION_KEYS, Calibration, calibration_keys
-from q7x2.conversion.contents import Contents
 from q7x2.conversion.formats import (
     IMATRIX_KEYS,
     check_importance,
@@ -63,6 +62,7 @@ class Plan:
         on_grid: The tensors that keep a trained grid or an adapter's change, and so are not to be
             rounded again.
         rounding: Of the tensors that an adapter changes.
+        importance: For the tensors that an imatrix helps to round, other than those `on_grid`.
     """
 
     options: Options
@@ -72,6 +72,7 @@ class Plan:
     on_grid: tuple[str, ...] = ()
     notes: Sequence[str] = ()
     rounding: Rounding = field(default_factory=Rounding)
+    importance: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def shards(self) -> list[Shard]:
         limits = {
@@ -91,7 +92,7 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     contents, options, imatrix, notes = inputs.contents, inputs.options, inputs.imatrix, Notes()
     only = options.recipe.base if options.recipe else None
     tensors = repack.gguf_equivalents(contents.tensors, only, read=read)
-    metadata = overridden(_metadata(contents, options, imatrix), options.edits, notes)
+    metadata = overridden(_metadata(inputs, imatrix), options.edits, notes)
     importance = None if imatrix is None else fitted_importance(imatrix, tensors)
     is_guess = options.size is not None and calibration is None
     seeks_grids = read and not is_guess and only not in (*FLOAT_FORMATS, "Q8_0")
@@ -109,9 +110,10 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     on_grid = {name: x for name, x in on_grid.items() if name not in contents.unmerged} | merges
     converted |= on_grid
     rounded = {x for x in formats if formats[x] != tensors[x].format and x not in on_grid}
-    informed = (rounded | merges.keys()) & (importance or {}).keys()
-    if imatrix and not any(uses_importance(formats[name]) for name in informed):
-        metadata = overridden(_metadata(contents, options, None), options.edits, [])
+    informed = {name: x for name, x in (importance or {}).items() if uses_importance(formats[name])}
+    if imatrix and not (rounded | merges.keys()) & informed.keys():
+        metadata = overridden(_metadata(inputs, None), options.edits, [])
+    informed = {name: x for name, x in informed.items() if name in rounded}
     notes += grid_notes(grids, formats, options.rebalance)
     if contents.is_folder:
         notes += repack.other_changes(tensors, formats)
@@ -119,7 +121,7 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     if options.recipe is None and _FILE_TYPE not in options.edits:
         metadata[_FILE_TYPE] = file_type(converted)
     fallbacks = {name: each.wanted for name, each in choices.items() if each.wanted != each.format}
-    plan = Plan(options, metadata, converted, fallbacks, tuple(on_grid), notes, rounding)
+    plan = Plan(options, metadata, converted, fallbacks, tuple(on_grid), notes, rounding, informed)
     if changes := Counter((wanted, formats[name]) for name, wanted in fallbacks.items()):
         listed = ", ".join(f"{n} from {old} to {new}" for (old, new), n in changes.most_common())
         notes.append(
@@ -166,13 +168,14 @@ def _rounded_merges(
     return result
 
 
-def _metadata(contents: Contents, options: Options, imatrix: Imatrix | None) -> dict[str, Any]:
+def _metadata(inputs: Inputs, imatrix: Imatrix | None) -> dict[str, Any]:
     """The source's keys, and those that say how the new file is made.
 
     Meeting a size needs the header's exact length. So a key whose value is known only later gets
     a placeholder of the same type.
     """
-    metadata = contents.metadata | {"general.quantization_version": gguf.GGML_QUANT_VERSION}
+    options = inputs.options
+    metadata = inputs.contents.metadata | {"general.quantization_version": gguf.GGML_QUANT_VERSION}
     if (recipe := options.recipe) is None:
         metadata[_FILE_TYPE] = 0
     elif recipe.file_type is not None:
@@ -181,7 +184,7 @@ def _metadata(contents: Contents, options: Options, imatrix: Imatrix | None) -> 
     if imatrix is not None:
         origin = imatrix_keys(imatrix, options.imatrix_path)
     elif options.is_calibrated:
-        origin = calibration_keys(options.sample, tokens=0)
+        origin = calibration_keys(inputs, tokens=0)
         origin |= rebalanced.mark_keys("0" * rebalanced.DIGITS if options.rebalance else "")
     else:
         return metadata

@@ -46,6 +46,8 @@ class Conversion:
         change_kept: After merging an adapter, the share of its change that survived rounding: the
             stored change's projection on the adapter's. It leaves out matrices that are in F32 or
             that calibration rounds, and is None if there are no others.
+        seconds: In a dry run, an estimate of the real run's time on this machine, without the
+            download. Otherwise None.
     """
 
     files: tuple[Path, ...]
@@ -61,6 +63,7 @@ class Conversion:
     disk_space: int | None = None
     download: int | None = None
     change_kept: float | None = None
+    seconds: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, other than `shapes`, as plain values that `json.dumps` takes."""

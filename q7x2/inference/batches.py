@@ -80,13 +80,19 @@ def padded_batches(ids: np.ndarray, lengths: np.ndarray, size: int | None = None
     return list(map(Batch, ids, lengths))
 
 
-def in_batches(texts: Iterable[np.ndarray]) -> list[Batch]:
-    """Texts without padding, each `[T]` or `[n, T]`. Those of equal length keep their order."""
+def in_batches(texts: Iterable[np.ndarray], devices: int = 1) -> list[Batch]:
+    """Texts without padding, each `[T]` or `[n, T]`. Those of equal length keep their order.
+
+    A batch has an equal share for each of the `devices`.
+    """
     by_length: dict[int, list[np.ndarray]] = defaultdict(list)
     for text in texts:
         by_length[text.shape[-1]].append(text)
-    joined = map(np.vstack, by_length.values())
-    return [b for ids in joined for b in padded_batches(ids, np.full(len(ids), ids.shape[1]))]
+    batches = []
+    for length, alike in by_length.items():
+        ids, size = np.vstack(alike), devices * max(1, batch_tokens() // length)
+        batches += padded_batches(ids, np.full(len(ids), length), size)
+    return batches
 
 
 class TokenValues:
@@ -98,7 +104,7 @@ class TokenValues:
     """
 
     def __init__(self, batches: Sequence[Batch], folder: Path | None) -> None:
-        self._shapes, self._folder = [batch.ids.shape for batch in batches], folder
+        self._batches, self._folder = batches, folder
         self._starts = np.cumsum([0, *(batch.ids.size for batch in batches)]).tolist()
         self.rows: Any = None
 
@@ -116,7 +122,7 @@ class TokenValues:
 
     def view(self, number: int) -> Any:
         """A batch's values, to be changed in place."""
-        span, shape = slice(*self._starts[number : number + 2]), self._shapes[number]
+        span, shape = slice(*self._starts[number : number + 2]), self._batches[number].ids.shape
         return jax.tree.map(lambda rows: rows[span].reshape(*shape, *rows.shape[1:]), self.rows)
 
     def __getitem__(self, number: int) -> Any:
@@ -132,6 +138,14 @@ class TokenValues:
         if self.rows is None:
             self.allocate(values)
         self[number] = jax.tree.map(np.add, self.view(number), jax.device_get(values))
+
+    def first(self, count: int) -> "TokenValues":
+        """A view of the first batches' values."""
+        view = TokenValues(self._batches[:count], self._folder)
+        view.rows = jax.tree.map(
+            lambda rows: rows[: self._starts[min(count, len(self._batches))]], self.rows
+        )
+        return view
 
     def cleared(self) -> "TokenValues":
         """Zeros of the same form."""

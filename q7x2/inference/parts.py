@@ -25,7 +25,8 @@ Names = tuple[str, ...]  # projections that read the same input, such as `attn_q
 Activations = OrderedDict[Names, Any]  # in the order of computation
 
 # In a forward pass, a layer's first part has one more input under this name: that of its experts,
-# weighted so that its `x.T @ x` is the sum of theirs when each is weighted by its `shares`.
+# weighted so that its `x.T @ x` is the sum of theirs, each weighted by its `shares`, over the
+# number that a token chooses.
 ALL_EXPERTS = ("experts",)
 
 

@@ -9,6 +9,7 @@ stage of calibration attach to it:
             ...
 """
 
+import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ from q7x2.models.spec import Dense, LayerSpec, Routed
 from q7x2.models.taps import Request, Site, Taps
 from q7x2.models.weights.banks import Stack
 from q7x2.models.weights.host_table import HostTable
+from q7x2.models.weights.sharding import data_size
 
 LEAST_ROWS = 64  # in a batch
 
@@ -153,7 +155,9 @@ class Experts:
         self.loads = np.bincount(chosen, minlength=self._spec.experts)[: self._spec.experts]
         # An expert's last batch is half empty on average, so it gets at least four.
         quarter = max(int(self.loads.mean()) // 4, LEAST_ROWS)
-        self._size = min(1 << (quarter.bit_length() - 1), batch_tokens())
+        self._size = min(
+            1 << (quarter.bit_length() - 1), batch_tokens() * data_size(weights.stack.mesh)
+        )
 
     def forward(self, expert: int, sums: TokenValues | None, watch: bool) -> Iterator[Rows]:
         """Run an expert, and add its weighted outputs to any `sums`. Inputs come with `watch`."""
@@ -222,6 +226,15 @@ class Runner:
             self.advance(weights)
         del self.per_layer_inputs, self.shared_kv, self._picks
         return self
+
+    def first(self, count: int) -> Self:
+        """A runner of only the first batches, with a view of their activations."""
+        view = copy.copy(self)
+        view.batches, view.states = self.batches[:count], self.states.first(count)
+        view.tokens = sum(batch.tokens for batch in view.batches)
+        view.per_layer_inputs = self.per_layer_inputs.first(count)
+        view.shared_kv = {owner: each.first(count) for owner, each in self.shared_kv.items()}
+        return view
 
     def advance(self, weights: LayerWeights) -> None:
         """Run the next layer."""
@@ -355,7 +368,7 @@ def _run(watch: bool, moves: bool, layer: BoundLayer, given: LayerInput) -> Any:
     inputs, routing = inputs_of(taps), None
     if given.experts_sum is not None:
         x, routing = taps["mixer.residual"].value, Routing.of(taps)
-        weighted = routing.x * jnp.linalg.norm(routing.shares, axis=-1, keepdims=True)
+        weighted = routing.x * jnp.sqrt(jnp.square(routing.shares).mean(-1, keepdims=True))
         inputs[ALL_EXPERTS] = real_rows(Site(weighted, taps["experts.tokens"].mask))
     results = inputs if watch else {}, routing, (x, entries) if moves else None
     return constrained(results, layer.stack.mesh)  # so that every host can read them

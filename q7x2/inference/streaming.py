@@ -261,14 +261,18 @@ class StreamedModel(LayerwiseModel):
 
     def _bank(self, name: str, matrix: np.ndarray) -> "FloatBank":
         """A matrix `[..., N, K]` on the device, in the type that a loaded model multiplies in."""
-        dtype = self.dtype
-        if jax.default_backend() == "cpu":
-            dtype = "bfloat16" if self.precision == "fast" and xla.has_bfloat16() else "float32"
+        dtype = product_dtype(self.dtype, self.precision)
         if self.mesh is None:
             return FloatBank.of(name, _transposed(matrix, dtype))
         split = Split(self.mesh, None)
         values = split.placed(matrix.swapaxes(-1, -2)).astype(dtype)  # which may pad the rows
         return FloatBank((), ((name, matrix.shape[-2]),), (), split, values=values)
+
+
+def product_dtype(activations: str, precision: str) -> str:
+    if jax.default_backend() != "cpu":
+        return activations
+    return "bfloat16" if precision == "fast" and xla.has_bfloat16() else "float32"
 
 
 class StreamedTower(StreamedModel):

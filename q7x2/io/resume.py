@@ -106,31 +106,25 @@ def progress_folder(output: Path) -> Path:
     return folder
 
 
-class SavedSteps(ExitStack):
-    """The finished steps of a run that will write `output`, in the folder `OUTPUT.resume`.
+def saved_bytes(folder: Path) -> int:
+    """The size of the steps in a folder and in those within it."""
+    total = 0
+    for path in folder.rglob(_STEP_FILES):
+        with suppress(FileNotFoundError):  # another run has deleted it
+            total += path.stat().st_size
+    return total
 
-    A step is a file with a name. A run sees only the steps that were saved with equal `inputs`,
-    which may be any data that `fingerprint` takes. The steps of other runs stay beside them.
 
-    A `with` block holds the lock. If it ends without an error, the output is written, so all steps
-    are deleted. A run that `is_dry` deletes only those that it has added.
+class Steps:
+    """Results that are saved in a folder. A step is a file with a name.
+
+    A run sees only the steps that were saved with equal `inputs`, which may be any data that
+    `fingerprint` takes.
     """
 
-    def __init__(self, output: Path, inputs: object, *, is_dry: bool = False) -> None:
+    def __init__(self, folder: Path, inputs: object) -> None:
         super().__init__()
-        self.folder, self._is_dry = progress_folder(output), is_dry
-        self._run = fingerprint(inputs)[:_HASH_DIGITS]
-        self.part = ""
-
-    def __enter__(self) -> Self:
-        if not self.folder.parent.is_dir():
-            raise OutputError(f"To save progress, create the folder {self.folder.parent} first.")
-        with ExitStack() as lock:
-            lock.enter_context(locked(self.folder / "lock", wait=False))
-            self.enter_context(cleaning_up(self._remove_if_empty))  # once the lock is released
-            self.push(lock.pop_all())
-        self.push(partial(self._delete_on_success, self._steps() if self._is_dry else set()))
-        return self
+        self.folder, self.part, self._run = folder, "", fingerprint(inputs)[:_HASH_DIGITS]
 
     def within(self, part: str) -> Self:
         """The same run, for a part of the work whose steps have the names of another's."""
@@ -146,13 +140,6 @@ class SavedSteps(ExitStack):
 
     def has(self, step: str) -> bool:
         return self.path(step).exists()
-
-    def progress(self) -> Notes:
-        """What earlier runs have left, if anything."""
-        if count := sum(path.name.startswith(self._run) for path in self._steps()):
-            return [f"Resuming from {count} steps saved in {self.folder}."]
-        is_foreign = bool(self._steps())
-        return [f"{self.folder} is from other inputs, so this run starts anew."] * is_foreign
 
     def writing(self, step: str) -> AbstractContextManager[BinaryIO]:
         return atomic_write(self.path(step), overwrite=True)
@@ -174,6 +161,50 @@ class SavedSteps(ExitStack):
             self.save_array(step, compute())
         return self.load_array(step)
 
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Wait for other runs that share the folder, and delete the steps of other inputs."""
+        with locked(self.folder / "lock"):
+            for path in self._steps() - self._own_steps():
+                path.unlink()
+            yield
+
+    def _steps(self) -> set[Path]:
+        return set(self.folder.glob(_STEP_FILES))
+
+    def _own_steps(self) -> set[Path]:
+        return {path for path in self._steps() if path.name.startswith(self._run)}
+
+
+class SavedSteps(Steps, ExitStack):
+    """The finished steps of a run that will write `output`, in the folder `OUTPUT.resume`.
+
+    The steps of runs with other inputs stay beside them. A `with` block holds the lock. If it ends
+    without an error, the output is written, so all steps are deleted. A run that `is_dry` deletes
+    only those that it has added.
+    """
+
+    def __init__(self, output: Path, inputs: object, *, is_dry: bool = False) -> None:
+        super().__init__(progress_folder(output), inputs)
+        self._is_dry = is_dry
+
+    def __enter__(self) -> Self:
+        if not self.folder.parent.is_dir():
+            raise OutputError(f"To save progress, create the folder {self.folder.parent} first.")
+        with ExitStack() as lock:
+            lock.enter_context(locked(self.folder / "lock", wait=False))
+            self.enter_context(cleaning_up(self._remove_if_empty))  # once the lock is released
+            self.push(lock.pop_all())
+        self.push(partial(self._delete_on_success, self._steps() if self._is_dry else set()))
+        return self
+
+    def progress(self) -> Notes:
+        """What earlier runs have left, if anything."""
+        if count := len(self._own_steps()):
+            return [f"Resuming from {count} steps saved in {self.folder}."]
+        is_foreign = bool(self._steps())
+        return [f"{self.folder} is from other inputs, so this run starts anew."] * is_foreign
+
     def _delete_on_success(self, kept: set[Path], failure: object, *_: object) -> None:
         for path in self._steps() - kept if failure is None else ():
             path.unlink()
@@ -182,6 +213,3 @@ class SavedSteps(ExitStack):
         with suppress(OSError):
             (self.folder / "lock").unlink(missing_ok=True)
             self.folder.rmdir()
-
-    def _steps(self) -> set[Path]:
-        return set(self.folder.glob(_STEP_FILES))

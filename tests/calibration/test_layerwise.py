@@ -3,8 +3,11 @@ import numpy as np
 import pytest
 
 import q7x2
-from q7x2.calibration.feedback import first_tokens, quantize_layers
-from q7x2.conversion.calibrate import default_chunks
+from q7x2.calibration.rounding import round_model
+from q7x2.calibration.scales import Gains
+from q7x2.calibration.sinks import first_tokens
+from q7x2.calibration.survey import Tokens, take_survey
+from q7x2.conversion.sample import default_chunks
 from q7x2.inference.batches import in_batches
 from q7x2.inference.load import open_streamed
 from q7x2.inference.runner import Runner
@@ -21,7 +24,7 @@ def first_layers_input(model, texts, projection):
 
 @pytest.mark.slow
 def test_first_tokens_reach_a_layer_as_texts_of_their_own(tiny_routed):
-    chunks = random_tokens(2, 28)
+    chunks = random_tokens(2, 188)
     starts = first_tokens(chunks)
     assert starts.shape == (8, 1)
     assert set(starts.ravel()) <= set(chunks.ravel())
@@ -43,7 +46,8 @@ def test_a_recurrent_mixers_matrix_is_rounded_to_suit_its_inputs(family, matrix,
     with saved:
         floats = model.tensors
         plain = floats | {name: floats[name].encoded("Q4_0", name)}
-        rounded = quantize_layers(model, plain, *map(in_batches, (chunks[:6], chunks[6:7])), saved)
+        survey = take_survey(model, Tokens(in_batches(chunks[:7])), saved)
+        rounded = round_model(model, plain, survey, Gains())
         errors = [each[name].floats() - floats[name].floats() for each in (rounded, plain)]
         inputs = first_layers_input(model, chunks[7:], matrix)
     ours, usual = (np.linalg.norm(inputs @ error.T) for error in errors)

@@ -49,7 +49,7 @@ def test_a_size_is_met_and_the_file_says_how_it_was_made(sized):
     assert sorted(p.name for p in path.parent.iterdir()) == ["plan.json", "sized.gguf"]
     fields = gguf.GGUFReader(path).fields
     made = [fields[f"q7x2.quantize.{key}"].contents() for key in ("texts", "seed", "tokens")]
-    assert made == [["self"], 0, 14 * 128]
+    assert made == [["self"], 0, 15 * 128]
 
 
 @pytest.mark.slow
@@ -77,8 +77,8 @@ def test_llama_cpp_runs_the_file(sized):
 def test_a_killed_run_resumes_to_the_same_file(sized, folder, tmp_path, monkeypatch):
     program = """
 import os, signal, sys, q7x2
-from q7x2.inference.runner import Runner
-Runner.head_inputs = lambda runner: os.kill(os.getpid(), signal.SIGKILL)
+from q7x2.calibration.backward import Tape
+Tape.backward = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 q7x2.convert(sys.argv[1], sys.argv[2], size=int(sys.argv[3]), chunks=16)
 """
     path = tmp_path / "out.gguf"
@@ -87,13 +87,11 @@ q7x2.convert(sys.argv[1], sys.argv[2], size=int(sys.argv[3]), chunks=16)
     assert not path.exists()
     for finished in (
         "conversion.calibrate.own_chunks",
-        "conversion.calibrate.measure_fisher",
-        "calibration.feedback.measure_row_hessians",
-        "inference.runner.Runner.inputs",
+        "calibration.survey._input_sums",
     ):
         monkeypatch.setattr(f"q7x2.{finished}", lambda *_, **__: pytest.fail("It ran again."))
-    # The text and the costs, and for each of 14 matrices its gradients and its blocks.
-    with pytest.warns(UserWarning, match="Resuming from 30 steps"):
+    # The text; two arrays for each of 9 Hessians; and the groups of each layer and of the head.
+    with pytest.warns(UserWarning, match="Resuming from 22 steps"):
         q7x2.convert(folder, path, size=SIZE, chunks=16)
     assert path.read_bytes() == sized.files[0].read_bytes()
     assert list(tmp_path.iterdir()) == [path]
@@ -147,14 +145,28 @@ def test_text_and_chats_calibrate_side_inputs_shared_keys_and_experts(family, tm
     chat = {"messages": [{"role": "user", "content": "Why is the sky blue? " * 40}]}
     (tmp_path / "b.jsonl").write_text(json.dumps(chat))
     texts = ["--calibrate", str(tmp_path / "a.txt"), "--calibrate", str(tmp_path / "b.jsonl")]
-    path = tmp_path / "out.gguf"
-    assert main(["convert", str(source), "-o", str(path), "--quant", "Q4_0", "--json", *texts]) == 0
+    path, few = tmp_path / "out.gguf", ["--text-only", "--chunks", "8"]
+    assert (
+        main(["convert", str(source), "-o", str(path), "--quant", "Q4_0", "--json", *texts, *few])
+        == 0
+    )
     reported = json.loads(capsys.readouterr().out)["kl_divergence"]
+    assert gguf.GGUFReader(path).fields["q7x2.quantize.texts"].contents() == ["a.txt", "b.jsonl"]
 
     held_out = q7x2.text_chunks(q7x2.load_tokenizer(source), texts[1::2])[-1:]
     p, q = (np.float64(q7x2.forward(q7x2.load(each), held_out)) for each in (source, path))
     p, q = (x - np.log(np.exp(x).sum(-1, keepdims=True)) for x in (p, q))
     assert reported == pytest.approx((np.exp(p) * (p - q)).sum(-1).mean(), rel=1e-2)
+
+
+@pytest.mark.slow
+def test_the_models_own_text_fills_up_a_short_one_even_without_a_template(folder, tmp_path):
+    source, path = shutil.copytree(folder, tmp_path / "source"), tmp_path / "out.gguf"
+    (source / "chat_template.jinja").write_text("{{ raise_exception('Not for users.') }}")
+    q7x2.convert(source, path, "Q4_0", calibrate=write_prose(tmp_path), chunks=16)
+    fields = gguf.GGUFReader(path).fields
+    made = [fields[f"q7x2.quantize.{key}"].contents() for key in ("texts", "tokens")]
+    assert made == [["prose.txt", "self"], 15 * 128]
 
 
 def test_the_imatrix_command_takes_the_models_own_text(folder, tmp_path):
@@ -173,6 +185,8 @@ def test_the_imatrix_command_takes_the_models_own_text(folder, tmp_path):
         ({"calibrate": ["self", "a.txt"]}, "not both"),
         ({"calibrate": "self", "chunks": 1}, "at least 2"),
         ({"chunks": 4}, "needs calibrate"),
+        ({"calibrate": "self", "text_only": True}, "applies to calibrating on files"),
+        ({"calibrate": "self", "mesh": "data=4"}, "must come from jax.make_mesh"),
     ],
 )
 def test_wrong_requests_are_named_and_leave_nothing(folder, tmp_path, options, message):
@@ -186,11 +200,11 @@ def test_a_dry_run_keeps_the_progress_of_a_stopped_run(folder, tmp_path, monkeyp
     def stop(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("q7x2.conversion.calibrate.quantize_layers", stop)
+    monkeypatch.setattr("q7x2.conversion.calibrate.round_model", stop)
     with pytest.raises(KeyboardInterrupt):
         q7x2.convert(folder, tmp_path / "out.gguf", size=SIZE, chunks=16)
     saved = sorted(tmp_path.glob("out.gguf.resume/*"))
-    assert len(saved) == 2
+    assert saved
     measuring = {"dry_run": True, "save_plan": tmp_path / "plan.json"}
     q7x2.convert(folder, tmp_path / "out.gguf", size=SIZE, chunks=16, **measuring)
     assert sorted(tmp_path.glob("out.gguf.resume/*")) == saved
@@ -210,7 +224,7 @@ def test_progress_goes_by_the_content_of_weights_and_text(folder, tmp_path, monk
                 q7x2.convert(source, tmp_path / "out.gguf", "Q4_0", calibrate=text, chunks=2)
             return " ".join(str(warning.message) for warning in heard)
 
-    monkeypatch.setattr("q7x2.conversion.calibrate.quantize_layers", stop)
+    monkeypatch.setattr("q7x2.conversion.calibrate.round_model", stop)
     source, text = shutil.copytree(folder, tmp_path / "first"), write_prose(tmp_path)
     assert "resume" not in said_by_a_run()
     source, text = source.rename(tmp_path / "moved"), text.rename(tmp_path / "moved.txt")

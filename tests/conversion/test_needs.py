@@ -95,7 +95,9 @@ def test_a_dry_run_needs_no_output_and_no_weights(published, out, capsys):
 
     published.failure = DOWN
     assert main(["convert", "owner/name", "--quant", "Q8_0", "--dry-run"]) == 0
-    last = capsys.readouterr().out.splitlines()[-1]
+    *_, last, time = capsys.readouterr().out.splitlines()
+    assert forecast["seconds"] > 0
+    assert (time[:16], result.seconds) == ("Takes about 0:00", None)
     assert f"{forecast['peak_memory'] / 1e6:.0f} MB of memory" in last
     assert "download" not in last
 

@@ -98,7 +98,11 @@ def test_inputs_and_gradients_give_the_weight_gradients_of_transformers(family, 
     model = open_streamed(folder_of(family))
     batches = in_batches(TOKENS)
     targets, _ = backward._draw_targets(Runner(model, batches).run(), jax.random.key(3)).rows
-    for part in (part for _, parts in backward.backward(model, batches, 3, "") for part in parts):
+    # A further batch passes only forward.
+    tape = backward.Tape(model, [*batches, *in_batches(TOKENS[:, ::-1])], len(batches))
+    for weights in model.layers():
+        list(tape.advancing(weights))
+    for part in (part for _, parts in tape.backward(3) for part in parts):
         for rows in part.batches:
             for names, x in rows.inputs.items():
                 for name in rows.gradients.keys() & names:

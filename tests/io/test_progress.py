@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from q7x2.cli import main
-from q7x2.io.progress import progress_bar
+from q7x2.io.progress import progress_bar, whole_job
 
 STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d "
 
@@ -27,6 +27,14 @@ def test_a_log_gets_a_timestamped_line_now_and_then(capsys):
         "TIME Reading: done in 0:01:30",
         "",
     ]
+
+
+def test_a_job_shows_its_time_left_at_its_own_pace_without_skipped_stages(capsys):
+    stages = {"Saved": 900, "Reading": 30, "Writing": 100}
+    with whole_job(stages), progress_bar("Reading", 2, "chunks", True) as bar:
+        bar.update()
+    # An estimated 15 s took 20, and 115 are left: 115 * (20 + 60) / (15 + 60).
+    assert "left, 0:02:03 for the whole job\n" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):

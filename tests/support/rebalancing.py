@@ -8,17 +8,22 @@ from tests.support.families import bound
 from tests.support.rewriting import rewritten_gguf
 
 
-def randomly_rebalanced(source, target):
-    """The file has no mark, so it shares compiled programs with its source."""
-    bindings, random = bound(source), np.random.default_rng(0)
-    rebalancing = Rebalancing(bindings.spec, bindings.tensors)
+def random_scales(tensors, links):
+    random = np.random.default_rng(0)
 
     def scales_of(link):
-        reader = bindings.tensors[f"{link.readers[0]}.weight"]
+        reader = tensors[f"{link.readers[0]}.weight"]
         count = reader.shape[0] if link.readers[0].endswith("ffn_down_exps") else 1
         return random.uniform(0.4, 2.5, (count, link.shape[0] * link.shape[2])).astype("f4")
 
-    scales = [scales_of(link) for link in rebalancing.links]
+    return list(map(scales_of, links))
+
+
+def randomly_rebalanced(source, target):
+    """The file has no mark, so it shares compiled programs with its source."""
+    bindings = bound(source)
+    rebalancing = Rebalancing(bindings.spec, bindings.tensors)
+    scales = random_scales(bindings.tensors, rebalancing.links)
     tensors = with_scales(rebalancing.rotated(bindings.tensors), rebalancing.links, scales)
 
     def change(metadata, arrays):

@@ -234,6 +234,13 @@ def _convert_options(
     texts = options.pop("calibrate", None)
     if options.pop("rebalance", False) and quant not in _UNQUANTIZED:
         options["rebalance"], texts = True, texts or [SELF]
+    if (
+        options.pop("text_only", False)
+        and texts
+        and SELF not in texts
+        and quant not in _UNQUANTIZED
+    ):
+        options["text_only"] = True
     if texts and quant not in _UNQUANTIZED:
         options["calibrate"] = [t if t == SELF else str(_path(t, folder)) for t in texts]
         if "chunks" in settings:

@@ -34,7 +34,7 @@ from q7x2.io.text import json_bytes, read_json
 
 Record = dict[str, Any]
 _VERSION = 1
-_FOLDER = ".q7x2"
+FOLDER = ".q7x2"
 
 
 def produce(
@@ -217,7 +217,7 @@ def _set_aside(file: Path) -> None:
 
 def _draft_of(path: Path) -> Path:
     """Where `path` is made: under its own name, and on the disk that any link to it leads to."""
-    folder = Path(os.path.realpath(path)).parent / _FOLDER / f"{path.name}.draft"
+    folder = Path(os.path.realpath(path)).parent / FOLDER / f"{path.name}.draft"
     with reported(path):
         folder.mkdir(parents=True, exist_ok=True)
     return folder / path.name
@@ -232,7 +232,7 @@ def _remove_draft(draft: Path, companions: Iterable[str]) -> None:
 
 
 def _own_file(path: Path, suffix: str) -> Path:
-    return path.parent / _FOLDER / f"{path.name}.{suffix}"
+    return path.parent / FOLDER / f"{path.name}.{suffix}"
 
 
 def _write_record(path: Path, record: Record) -> None:

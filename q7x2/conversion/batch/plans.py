@@ -9,14 +9,26 @@ from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.inputs import JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
+from q7x2.conversion.batch.kept import kept_folder
 from q7x2.conversion.convert import forecast
-from q7x2.conversion.inputs import read_inputs
+from q7x2.conversion.estimate import survey_bytes
+from q7x2.conversion.inputs import Inputs, read_inputs
 from q7x2.conversion.options import Options
+from q7x2.conversion.timing import SHARED, stage_seconds
 from q7x2.conversion.write import Conversion
 from q7x2.errors import Error
 from q7x2.io.hub import cache_folder
 from q7x2.io.paths import StrPath
+from q7x2.io.resume import saved_bytes
 from q7x2.source import Source, open_source
+
+
+class Shared(NamedTuple):
+    """A calibration's `folder`, and the `size` and the `seconds` of what serves all its jobs."""
+
+    folder: Path
+    size: int
+    seconds: float
 
 
 class JobPlan(NamedTuple):
@@ -27,6 +39,7 @@ class JobPlan(NamedTuple):
             is `unknown` if the job's inputs do not open, since an earlier job may write them.
         record: That of the job's files, if they exist.
         result: What the conversion would write and need, if it would run.
+        shared: What it would share with other jobs.
     """
 
     job: Job
@@ -34,10 +47,11 @@ class JobPlan(NamedTuple):
     record: ledger.Record
     result: Conversion | None = None
     error: str | None = None
+    shared: Shared | None = None
 
 
-def plan_job(job: Job, *, overwrite: bool, check_edits: bool) -> JobPlan:
-    """With `check_edits`, new metadata is tried out too, which is as slow as writing it."""
+def plan_job(job: Job, *, overwrite: bool, is_dry_run: bool) -> JobPlan:
+    """A dry run also estimates the time, and tries out new metadata, which is slow."""
     record = ledger.read_record(job.path)
     try:
         source = open_source(*job.model, quiet=True)
@@ -50,8 +64,16 @@ def plan_job(job: Job, *, overwrite: bool, check_edits: bool) -> JobPlan:
         if not overwrite:
             ledger.check_way(job.path, record, [job.mmproj.name] if job.mmproj else [])
         action = "relabel" if inputs and has_tensors(job, record, inputs) else "run"
-        result = forecast_of(job, source) if action == "run" or check_edits else None
-        return JobPlan(job, action, record, result)
+        if action != "run" and not is_dry_run:
+            return JobPlan(job, action, record)
+        result = forecast(foreseen := _foreseen_inputs(job, source))
+        stages = stage_seconds(foreseen, result) if is_dry_run and action == "run" else {}
+        seconds = sum(stages.get(label, 0) for label in SHARED)
+        folder = kept_folder(job)
+        shared = Shared(folder, survey_bytes(foreseen), seconds) if folder else None
+        return JobPlan(
+            job, action, record, replace(result, seconds=sum(stages.values())), None, shared
+        )
     except Error as error:
         return JobPlan(job, "fail", record, error=str(error))
 
@@ -63,6 +85,10 @@ def has_tensors(job: Job, record: ledger.Record, inputs: JobInputs) -> bool:
 
 def forecast_of(job: Job, source: Source) -> Conversion:
     """Raises what the conversion would raise, but before any download or collection."""
+    return forecast(_foreseen_inputs(job, source))
+
+
+def _foreseen_inputs(job: Job, source: Source) -> Inputs:
     options = options_of(job, source, job.path, None)
     if isinstance(job.imatrix, ImatrixJob):
         # An empty matrix leads to the same formats. A dry run lets it pass without entries.
@@ -70,7 +96,7 @@ def forecast_of(job: Job, source: Source) -> Conversion:
     else:
         options = replace(options, imatrix=job.imatrix)
     options.check_input_files()
-    return forecast(read_inputs(source, options, options.load_imatrix(), download=False))
+    return read_inputs(source, options, options.load_imatrix(), download=False)
 
 
 def options_of(job: Job, source: Source, path: Path, imatrix: Path | None) -> Options:
@@ -82,12 +108,26 @@ def options_of(job: Job, source: Source, path: Path, imatrix: Path | None) -> Op
     return Options(source=source, path=path, imatrix=imatrix, overwrite=True, progress=True, **own)
 
 
+def job_seconds(plans: Sequence[JobPlan]) -> list[float]:
+    """Each job's time. The first to need a calibration pays for it, unless it is kept already."""
+    seconds, seen = [], set()
+    for plan in plans:
+        seconds.append((plan.result.seconds or 0.0) if plan.result else 0.0)
+        if plan.action == "run" and (shared := plan.shared):
+            kind = shared.folder, "rebalance" in plan.job.options
+            if kind in seen or saved_bytes(shared.folder) > shared.size:
+                seconds[-1] -= shared.seconds
+            seen.add(kind)
+    return seconds
+
+
 def total_needs(plans: Sequence[JobPlan]) -> list[tuple[StrPath, int]]:
     """The most that the jobs add to each folder at one time. New files replace old ones."""
     grown: dict[Path, int] = {}
     peaks: dict[Path, int] = {}
     downloads: dict[tuple[str, object], int] = {}
-    for job, action, record, result, _ in plans:
+    surveys = set()
+    for job, action, record, result, _, shared in plans:
         if action not in ("run", "relabel"):
             continue
         names, folder = [entry["name"] for entry in record.get("files", ())], job.path.parent
@@ -96,6 +136,15 @@ def total_needs(plans: Sequence[JobPlan]) -> list[tuple[StrPath, int]]:
         if action == "run" and result is not None:
             new = result.size + (result.mmproj.size if result.mmproj else 0)
             while_running, downloads[job.model] = result.disk_space or new, result.download or 0
+            if shared:  # its survey and its rounded matrices stay
+                kind, has_steps = (
+                    (shared.folder, "rebalance" in job.options),
+                    saved_bytes(shared.folder),
+                )
+                known = shared.size if kind in surveys else min(shared.size, has_steps)
+                new += result.size * bool(shared.size) + shared.size - known
+                while_running -= known
+                surveys.add(kind)
         peaks[folder] = max(peaks.get(folder, 0), grown.get(folder, 0) + while_running)
         grown[folder] = grown.get(folder, 0) + new - old
     download = sum(downloads.values())

@@ -7,9 +7,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
 
 import q7x2
 from q7x2.calibration.imatrix_job import write_imatrix_of
@@ -19,6 +21,7 @@ from q7x2.conversion.batch.conflicts import check_inputs_are_kept, inputs_of
 from q7x2.conversion.batch.imatrix_use import used_imatrix, would_use_imatrix
 from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
+from q7x2.conversion.batch.kept import kept_folder
 from q7x2.conversion.batch.ledger import Record
 from q7x2.conversion.batch.plans import forecast_of, has_tensors, options_of
 from q7x2.conversion.contents import in_newer_layout
@@ -59,8 +62,15 @@ class Outcome(NamedTuple):
 class BatchRun:
     """Runs jobs one by one. Any number of processes may do so on the same job file."""
 
-    def __init__(self, jobs: Sequence[Job], job_file: Path, *, overwrite: bool = False) -> None:
-        self.jobs, self._overwrite = jobs, overwrite
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        job_file: Path,
+        *,
+        overwrite: bool = False,
+        mesh: Mesh | None = None,
+    ) -> None:
+        self.jobs, self._overwrite, self._mesh = jobs, overwrite, mesh
         self.manifest = job_file.absolute().with_name(job_file.stem + MANIFEST_SUFFIX)
         self._failed_imatrices: dict[ImatrixJob, Error] = {}
         self._manifest_due = 0.0
@@ -197,7 +207,8 @@ class BatchRun:
             else:
                 imatrix = None
         start = time.monotonic()
-        facts: Record = convert.run(options_of(job, source, path, imatrix)).to_dict()
+        options = replace(options_of(job, source, path, imatrix), mesh=self._mesh)
+        facts: Record = convert.run(options, kept_folder(job)).to_dict()
         if tower := facts.pop("mmproj", None):
             facts["files"] += tower["files"]
         seconds = round(time.monotonic() - start, 1)

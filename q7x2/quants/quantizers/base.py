@@ -47,6 +47,10 @@ class Search(ABC):
     def round(self, x: Array, w: Array, scale: Array, offset: Array) -> tuple[Bits, Array]:
         """Round a group `[position, ...]` at a given scale: its fields, and the rounded values."""
 
+    def grid(self, header: Bits) -> tuple[Array, Array]:
+        """The scale and the offset for `round`, from the fields of `fit`."""
+        return scale_and_offset(header, self.format)
+
 
 def split(blocks: Array, format: Format) -> Array:
     """`[weight, block]` -> `[position, sub-block, block]`."""

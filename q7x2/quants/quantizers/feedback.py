@@ -10,7 +10,7 @@ errors `E` cost about `trace(E.T G E H)`. So `G` is to rows what the Hessian `H`
 Rows are rounded a tile at a time, and only those of one panel cancel one another's errors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,23 +29,26 @@ from q7x2.quants.quantizers.base import (
     materialize,
     packed,
     relative,
-    scale_and_offset,
     split,
 )
 from q7x2.quants.quantizers.catalog import QUANTIZERS
-from q7x2.quants.quantizers.hessian import Factor, carry_of_runs, factored, shrunk_root
-from q7x2.quants.quantizers.tiles import check_range, checked_matrix, real_array, run_all
+from q7x2.quants.quantizers.hessian import (
+    Factor,
+    carry_of_runs,
+    factored,
+    order_of,
+    shares_left,
+    shrunk_root,
+)
+from q7x2.quants.quantizers.tiles import check_range, checked_matrix, real_array
+from q7x2.quants.quantizers.workers import run_all
 
 ROWS = 264  # rows in a tile; fixed, so that matrices of one width share a compilation
 TILE_ROWS = 64  # rounded together by `encode_rows`; fewer cancel more, and take longer
 PANEL_ROWS = 1024  # at most, so that `G` takes no more room than a matrix of this width
-ROW_SHRINKAGE = 0.3  # of `G` toward its diagonal; gradients are noisier than inputs
-# IQ1 is left out because `Lattice.round` does not choose its shift fields.
-FEEDBACK_FORMATS = tuple(
-    name
-    for name, quantizer in QUANTIZERS.items()
-    if quantizer.search and not name.startswith("IQ1")
-)
+ROW_SHRINKAGE = 0.01  # of `G` toward its diagonal
+ACCELERATOR_ROWS = 8192  # at most; there a column takes about as long for any number of rows
+FEEDBACK_FORMATS = tuple(name for name, quantizer in QUANTIZERS.items() if quantizer.search)
 
 
 class Encoded(NamedTuple):
@@ -87,7 +90,7 @@ def encode_factored(
     factor: Factor,
     *,
     name: str = "the array",
-    tile_rows: int = ROWS,
+    tile_rows: int | None = None,
 ) -> Encoded:
     """Quantize weights `[..., K]` with error feedback. All rows share one `factor`."""
     search = _search(format)
@@ -103,15 +106,20 @@ def encode_factored(
     rows = weights.reshape(-1, columns)
     blocks = np.empty((len(rows), columns // found.block_size * found.block_bytes), np.uint8)
     values = np.empty(rows.shape, np.float32)
+    size = tile_rows or (ROWS if _is_on_cpu() else min(len(rows), ACCELERATOR_ROWS))
 
     def encode_tile(start: int) -> None:
-        tile = xla.padded(rows[start : start + tile_rows].astype(np.float32, "C"), tile_rows)
+        tile = xla.padded(rows[start : start + size].astype(np.float32, "C"), size)
         check_range(tile, QUANTIZERS[found.name].limit, found, name)
         for whole, part in zip((blocks, values), _tile(search, tile, factor), strict=True):
-            whole[start : start + tile_rows] = np.asarray(part)[: len(rows) - start]
+            whole[start : start + size] = np.asarray(part)[: len(rows) - start]
 
-    run_all(encode_tile, range(0, len(rows), tile_rows))
+    run_all(encode_tile, range(0, len(rows), size))
     return Encoded(blocks.reshape(*outer, blocks.shape[-1]), values.reshape(weights.shape))
+
+
+def _is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def _search(format: str) -> Search:
@@ -145,7 +153,7 @@ def _tile(search: Search, rows: Array, factor: Factor) -> tuple[Array, Array]:
         header = search.fit(split(x[in_file], format), relative(weights))
         scale, offset = (
             materialize(v)[positions[::group] // format.sub_block][:, None]
-            for v in scale_and_offset(header, format)
+            for v in search.grid(header)
         )
         values, fields = _nested(round_group, x, carries, w.reshape(-1, group, 1), scale, offset)
         groups = in_file[::group] // group
@@ -202,29 +210,76 @@ def row_panels(rows: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
+def panel_sets(rows: int) -> list[tuple[slice, range]]:
+    """The panels that `encode_rows` takes at once, as their rows and their numbers."""
+    panels = row_panels(rows)
+    count = 1 if _is_on_cpu() else ACCELERATOR_ROWS // TILE_ROWS
+    sets = (range(len(panels))[first : first + count] for first in range(0, len(panels), count))
+    return [(slice(panels[each[0]].start, panels[each[-1]].stop), each) for each in sets]
+
+
 def encode_rows(
-    panel: np.ndarray, format: str, factor: Factor, row_hessian: np.ndarray, name: str = "the array"
+    matrix: np.ndarray,
+    format: str,
+    factor: Factor,
+    row_hessians: Sequence[Array],
+    name: str = "the array",
 ) -> np.ndarray:
-    """The GGUF blocks for a panel `[n, K]`, whose `G` is padded with zeros to whole tiles."""
-    weights = xla.padded(panel.astype(np.float32, "C", copy=False), len(row_hessian))
-    order, carries = map(np.asarray, _carries(TILE_ROWS, np.asarray(row_hessian)))
-    weights, errors, blocks = weights[order], np.zeros_like(weights), []
-    for number, carry in enumerate(carries):
-        tile = slice(number * TILE_ROWS, (number + 1) * TILE_ROWS)
-        aim = weights[tile] + np.asarray(_product(None, carry, errors))
-        encoded = encode_factored(aim, format, factor, name=name, tile_rows=TILE_ROWS)
-        errors[tile] = weights[tile] - encoded.values
-        blocks.append(encoded.blocks)
-    return np.concatenate(blocks)[np.argsort(order)[: len(panel)]]
+    """The GGUF blocks for panels `[n, K]`. Each has a `G`, padded with zeros to whole tiles."""
+    count, size = len(row_hessians), len(row_hessians[0])
+    orders, carries = zip(*(_carries(TILE_ROWS, each) for each in row_hessians), strict=True)
+    order = np.stack(orders) + size * np.arange(count)[:, None]
+    weights = xla.padded(matrix.astype(np.float32, "C", copy=False), count * size)[order]
+    errors, blocks = jnp.zeros_like(weights), []
+    for number in range(size // TILE_ROWS):
+        own = weights[:, number * TILE_ROWS : (number + 1) * TILE_ROWS]
+        aim = _aim(None, carries, errors, own, np.int32(number))
+        tile = encode_factored(aim, format, factor, name=name, tile_rows=count * TILE_ROWS)
+        errors = _with_errors(errors, own - tile.values, number)
+        blocks.append(tile.blocks)
+    rounded = np.concatenate(blocks, axis=1).reshape(count * size, -1)
+    return rounded[np.argsort(order.ravel())[: len(matrix)]]
+
+
+def left_of_columns(hessian: Array, shrinkage: float) -> np.ndarray:
+    """The share of each column's squared error that feedback leaves, in a typical format."""
+    return np.asarray(_left_of_columns(shrinkage, hessian))
+
+
+def left_of_rows(row_hessian: Array) -> np.ndarray:
+    """The same for the rows of a panel."""
+    return np.asarray(_left_of_rows(TILE_ROWS, row_hessian))
+
+
+@xla.quantizer_jit
+def _left_of_columns(shrinkage: float, hessian: Array) -> Array:
+    order = order_of(jnp.diagonal(hessian), 32 if len(hessian) % 256 else 256, 1)
+    return shares_left(hessian, order, shrinkage, 1)
+
+
+@xla.quantizer_jit
+def _left_of_rows(tile_rows: int, row_hessian: Array) -> Array:
+    return shares_left(row_hessian, _row_order(row_hessian), ROW_SHRINKAGE, tile_rows)
+
+
+def _row_order(row_hessian: Array) -> Array:
+    """The most sensitive first."""
+    return jnp.argsort(-jnp.diagonal(row_hessian))
 
 
 @xla.quantizer_jit
 def _carries(tile_rows: int, row_hessian: Array) -> tuple[Array, Array]:
-    """The order of the rows, the most sensitive first, and each tile's carry."""
-    order = jnp.argsort(-jnp.diagonal(row_hessian))
+    """The order of the rows, and each tile's carry."""
+    order = _row_order(row_hessian)
     return order, carry_of_runs(shrunk_root(row_hessian, order, ROW_SHRINKAGE), tile_rows)[0]
 
 
 @xla.quantizer_jit
-def _product(_: None, carry: Array, errors: Array) -> Array:
-    return matmul(carry, errors)
+def _aim(_: None, carries: Sequence[Array], errors: Array, tile: Array, number: Array) -> Array:
+    """A tile of each panel, `[panels, rows, K]`, adjusted for the errors of the earlier tiles."""
+    return tile + matmul(jnp.stack([carry[number] for carry in carries]), errors)
+
+
+@jax.jit(donate_argnums=0)
+def _with_errors(errors: Array, tile: Array, number: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(errors, tile, number * tile.shape[1], axis=1)

@@ -45,7 +45,7 @@ class Factor:
 def factored(grouping: tuple[int, int], hessian: Array, shrinkage: Array) -> Factor:
     """Factor a Hessian `[K, K]`, after reducing its off-diagonal part by the share `shrinkage`."""
     block, group = grouping
-    order = _order(jnp.diagonal(hessian), block, group)
+    order = order_of(jnp.diagonal(hessian), block, group)
     root = shrunk_root(hessian, order, shrinkage)
     carries = []
     for size in (block, RUN, group) if block > RUN else (block, group):
@@ -56,22 +56,40 @@ def factored(grouping: tuple[int, int], hessian: Array, shrinkage: Array) -> Fac
 
 def shrunk_root(hessian: Array, order: Array, shrinkage: Array | float) -> Array:
     """`R` for the shrunk Hessian with its columns in `order`, up to a common factor."""
+    root, spread = _root_of_correlations(hessian, order, shrinkage)
+    return root * spread[:, None]
+
+
+def shares_left(hessian: Array, order: Array, shrinkage: float, size: int) -> Array:
+    """The share of each channel's power that feedback between runs of `size` cannot cancel."""
+    root, _ = _root_of_correlations(hessian, order, shrinkage)
+    return jnp.square(_diagonal_blocks(root, size)).sum(-1).ravel()[jnp.argsort(order)]
+
+
+def _root_of_correlations(
+    hessian: Array, order: Array, shrinkage: Array | float
+) -> tuple[Array, Array]:
+    """`R` with rows of length one, and the lengths that they should have."""
     power = jnp.maximum(jnp.diagonal(hessian), 0)
     top = jnp.where(power.max() > 0, power.max(), 1)
-    power = power / top
-    spread = jnp.sqrt(power + RIDGE * jnp.median(power) + _LEAST_POWER)[order]
+    spread = jnp.sqrt(power / top + RIDGE * jnp.median(power / top) + _LEAST_POWER)
 
-    # XLA could fold `jnp.eye` into a constant, which takes minutes for a large matrix.
-    identity = (order[:, None] == order[None]).astype(jnp.float32)
-    correlation = hessian[order][:, order] / top / spread[:, None] / spread[None]
-    shrunk = jnp.where(identity > 0, 1, correlation * (1 - jnp.maximum(shrinkage, MIN_SHRINKAGE)))
     # Cholesky gives a lower triangle. Reversing both axes before and after gives the upper `R`.
-    root = cholesky(shrunk[::-1, ::-1])[::-1, ::-1]
-    # Cholesky gives NaN if the matrix is not positive definite. The identity means no feedback.
-    return jnp.where(jnp.isfinite(root).all(), root, identity) * spread[:, None]
+    rows, columns = order[::-1, None], order[None, ::-1]
+    inverse = jnp.sqrt((1 - jnp.maximum(shrinkage, MIN_SHRINKAGE)) / top) / spread
+    inverse = lax.optimization_barrier(inverse[order[::-1]])
+    correlation = hessian.at[rows, columns].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    # XLA could fold `jnp.eye` into a constant, which takes minutes for a large matrix.
+    is_own = rows == columns
+    lower = cholesky(jnp.where(is_own, 1, correlation * inverse[:, None] * inverse[None]))
+    # Its diagonal has NaN if the matrix is not positive definite. The identity means no feedback.
+    lower = jnp.where(jnp.isfinite(jnp.diagonal(lower)).all(), lower, is_own)
+    return lower[::-1, ::-1], spread[order]
 
 
-def _order(power: Array, block: int, group: int) -> Array:
+def order_of(power: Array, block: int, group: int) -> Array:
     """The order of rounding: blocks by falling input power, and likewise the groups in each."""
     groups = power.reshape(-1, block // group, group).sum(-1)
     blocks = jnp.argsort(-groups.sum(-1))
@@ -82,14 +100,17 @@ def _order(power: Array, block: int, group: int) -> Array:
 def carry_of_runs(root: Array, size: int) -> tuple[Array, Array]:
     """For each run of `size` columns: its carry, and its diagonal block of `root`."""
     *outer, columns, _ = root.shape
-    count = columns // size
-    own = jnp.diagonal(root.reshape(*outer, count, size, count, size), axis1=-4, axis2=-2)
-    own = jnp.moveaxis(own, -1, -3)
+    count, own = columns // size, _diagonal_blocks(root, size)
     inverse = lower_inverse(own.mT).mT
     runs = root.reshape(*outer, columns, count, size)
     # The errors of later columns are still zero when a run is rounded, so they need no mask.
     carry = jnp.einsum("...kci,...cij->...cjk", runs, inverse, precision=lax.Precision.HIGHEST)
     return carry, own
+
+
+def _diagonal_blocks(matrix: Array, size: int) -> Array:
+    places = jnp.arange(matrix.shape[-1]).reshape(-1, size)
+    return matrix[..., places[:, :, None], places[:, None]]
 
 
 def cholesky(matrix: Array) -> Array:

@@ -37,6 +37,7 @@ SHIFT = 0.125  # IQ1 moves its points up or down by this much
 # For each round, the largest scale that `d` allows, as a multiple of the largest estimate. The
 # first estimates are rough, so the first round leaves room above them.
 HEADROOMS = (1.1, 1.0)
+FEEDBACK_HEADROOMS = (1.05,)  # feedback then moves the weights, so a second round gains under 1%
 # How fast the gain rises with the share of the weights' energy that a fit misses. An exact fit has
 # not made the weights smaller, so it gets no gain.
 GAIN_SLOPE = 4
@@ -125,6 +126,10 @@ class Points:
         return indices.astype(np.int16), words[indices].astype(np.uint16)
 
 
+def _shift(bit: Array) -> Array:
+    return SHIFT - 2 * SHIFT * number(bit)
+
+
 def _look_up(table: np.ndarray, index: Array) -> Array:
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds")
 
@@ -150,7 +155,7 @@ class Lattice(Search):
 
     def __call__(self, x: Array, w: Array) -> Bits:
         signs, target = self._split_signs(x, w)
-        d, choice, (xq, qq) = self._search(target, w)
+        d, choice, (xq, qq) = self._search(target, w, HEADROOMS)
         scale, _ = scale_and_offset({"d": d, **choice}, self.format)
         explained = total(scale * xq)
         correction = ratio(explained, total(scale * scale * qq))
@@ -160,16 +165,39 @@ class Lattice(Search):
         return {**choice, **fields, "d": half_bits(half(d) * correction[None])}
 
     def fit(self, x: Array, w: Array) -> Bits:
-        d, choice, _ = self._search(self._split_signs(x, w)[1], w)
-        return {"d": d, "scales": choice["scales"]}
+        d, choice, _ = self._search(self._split_signs(x, w)[1], w, FEEDBACK_HEADROOMS)
+        shift = {"shift": join(choice["shift"])} if self._shares_shift else {}
+        return {"d": d, "scales": choice["scales"], **shift}
+
+    def grid(self, header: Bits) -> tuple[Array, Array]:
+        scale, offset = super().grid(header)
+        return scale, -scale * _shift(header["shift"]) if self._shares_shift else offset
 
     def round(self, x: Array, w: Array, scale: Array, offset: Array) -> tuple[Bits, Array]:
+        if self._shares_shift:
+            index, _ = self.points.nearest((x + offset) * ratio(1, scale), w)
+            return {"index": index}, self.points.levels(index) * scale - offset
         signs, target = self._split_signs(x, w)
-        index, _ = self.points.nearest(target * ratio(1, scale), w)
+        _, fields = self._nearest(target * ratio(1, scale), w)
         negative = (bits_of(x) ^ bits_of(target)) >> 31
-        return {"index": index, **signs}, negated(self.points.levels(index) * scale, negative)
+        return fields | signs, negated(self._levels(fields) * scale, negative)
 
-    def _search(self, x: Array, w: Array) -> tuple[Array, Bits, tuple[Array, Array]]:
+    @property
+    def _shares_shift(self) -> bool:
+        """Whether a whole sub-block has one shift, which is then chosen with its scale."""
+        return "shift" in self.format.fields and self.format.span("shift") > self.group
+
+    def _levels(self, fields: Bits) -> Array:
+        """The points that `fields` name, after any shift."""
+        q = self.points.levels(fields["index"])
+        if "shift" not in fields:
+            return q
+        shift = _shift(fields["shift"])
+        return materialize(q + jnp.repeat(shift, len(q) // len(shift), axis=0))
+
+    def _search(
+        self, x: Array, w: Array, headrooms: tuple[float, ...]
+    ) -> tuple[Array, Bits, tuple[Array, Array]]:
         """`d`, the sub-blocks' fields, and their sums of `w * x * level` and `w * level**2`."""
         count = 2 ** self.format.fields["scales"].shape[1]
         one = SimpleNamespace(d=half_bits(jnp.ones(())), scales=jnp.uint32(0))
@@ -181,17 +209,14 @@ class Lattice(Search):
             d = half_bits(top / (smallest * (2 * count - 1)))
             first = jnp.round((estimate * ratio(1, smallest * half(d)) - self.window) / 2)
             choice = self._choose(x, w, d, integer(jnp.clip(first, 0, count - self.window)))
-            q = self.points.levels(choice["index"])
-            if "shift" in choice:
-                shift = SHIFT - 2 * SHIFT * number(choice["shift"])
-                q = materialize(q + jnp.repeat(shift, len(q) // len(shift), axis=0))
+            q = self._levels(choice)
             xq, qq = materialize(total(w * q * x)), materialize(total(w * q * q))
             return jnp.maximum(xq / (qq + TINY), 0), (d, choice, (xq, qq))
 
         levels = grid(self.points.name).astype(np.float32)
         by_power = jnp.sqrt(total(x * x) / (len(x) * np.mean(levels * levels)))
         by_peak = largest(jnp.abs(x)) * (self.reach / levels.max())
-        _, rounds = lax.scan(refine, jnp.maximum(by_power, by_peak), jnp.array(HEADROOMS))
+        _, rounds = lax.scan(refine, jnp.maximum(by_power, by_peak), jnp.array(headrooms))
         return jax.tree.map(lambda results: results[-1], rounds)
 
     def _choose(self, x: Array, w: Array, d: Array, first: Array) -> Bits:

@@ -4,11 +4,7 @@ Arguments are checked here too, but their values only outside `jit`.
 """
 
 import math
-import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +21,7 @@ from q7x2.quants.formats import get_format
 from q7x2.quants.quantizers.base import packed, relative, split
 from q7x2.quants.quantizers.catalog import Quantizer, get_quantizer
 from q7x2.quants.quantizers.lattice import Lattice
+from q7x2.quants.quantizers.workers import run_all
 
 # Weights in a tile. A tile fits a core's cache. Its size is not a power of two, because rows at
 # such strides would evict each other from the cache.
@@ -33,9 +30,6 @@ LATTICE_TILE = 72 * 256  # smaller, as a lattice search holds many candidates fo
 SLAB = 4  # tiles that a thread converts to float32 at once, so no tensor is converted whole
 _NO_IMPORTANCE = -1  # marks its absence by a value, so that one compilation serves both cases
 PLAIN_DTYPES = {format: jnp.dtype(name) for name, format in PLAIN_FORMATS.items()}
-_WORKER = "q7x2-quantizer"
-
-T = TypeVar("T")
 
 
 def quantize(
@@ -224,16 +218,3 @@ def checked_importance(importance: Any, shape: tuple[int, ...], name: str) -> An
     top = importance.max(-1, keepdims=True, initial=0)
     relative = xp.where(top > 0, importance / xp.where(top > 0, top, 1), 1)
     return xp.atleast_2d(relative.astype(np.float32))
-
-
-def run_all(task: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Map `task` over `items` in threads. The first failure, in order, is raised.
-
-    A call from within such a thread runs serially, as every core is busy already.
-    """
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    if min(cores, len(items)) < 2 or threading.current_thread().name.startswith(_WORKER):
-        return list(map(task, items))
-    with ThreadPoolExecutor(cores, _WORKER) as pool:
-        return list(pool.map(task, items))

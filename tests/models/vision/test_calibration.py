@@ -51,9 +51,8 @@ def test_the_imatrix_sums_what_transformers_feeds_a_matrix(vision_folder, mmproj
 
 def test_calibrating_lowers_the_error_on_another_image(mmproj, images, tmp_path):
     plain, calibrated = tmp_path / "plain.gguf", tmp_path / "calibrated.gguf"
-    for wrong, message in [("self", "image files"), (images[0], "two or more images")]:
-        with pytest.raises(q7x2.ArgumentError, match=message):
-            q7x2.convert(mmproj, calibrated, "Q4_0", calibrate=wrong)
+    with pytest.raises(q7x2.ArgumentError, match="image files"):
+        q7x2.convert(mmproj, calibrated, "Q4_0", calibrate="self")
     q7x2.convert(mmproj, plain, "Q4_0")
     q7x2.convert(mmproj, calibrated, "Q4_0", calibrate=images[1:])
     assert formats_of(calibrated) == formats_of(plain)

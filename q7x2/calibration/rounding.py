@@ -1,0 +1,214 @@
+"""Rounding a model's matrices with error feedback, from the Hessians of a `Survey`.
+
+No matrix waits for another, so they are spread over threads, or over the devices of a mesh.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from q7x2.calibration.hessians import SHRINKAGE, Hessians, side_by_side
+from q7x2.calibration.scales import Gains
+from q7x2.calibration.sinks import SinkInputs, guarded
+from q7x2.calibration.survey import Survey
+from q7x2.inference.batches import scratch_array
+from q7x2.inference.parts import Names
+from q7x2.inference.streaming import StreamedModel
+from q7x2.io.progress import progress_bar
+from q7x2.io.tensor import SLAB_WEIGHTS, Tensor, slice_reader
+from q7x2.quants.formats.table import BLOCKS, byte_count
+from q7x2.quants.quantizers import encode
+from q7x2.quants.quantizers.catalog import uses_importance
+from q7x2.quants.quantizers.feedback import (
+    FEEDBACK_FORMATS,
+    ROWS,
+    encode_factored,
+    encode_rows,
+    factor,
+    grouping,
+    panel_sets,
+)
+from q7x2.quants.quantizers.hessian import Factor
+from q7x2.quants.quantizers.workers import run_all
+
+QUANTIZING = "Quantizing"  # the progress bar's label
+
+
+class Target:
+    """A tensor that is being rounded: one matrix `[N, K]`, or one for each expert or head.
+
+    Attributes:
+        count: How many matrices it has.
+        blocks: Their GGUF blocks, `[..., N, row bytes]`, which `round` fills in.
+        row_hessian: If given, it has one for each of `row_panels`, for feedback between rows too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tensor: Tensor,
+        format: str,
+        scratch: Path | None = None,
+        row_hessian: Callable[[int], Array] | None = None,
+    ) -> None:
+        *leading, self.rows, self.columns = tensor.shape
+        self.count = math.prod(leading)
+        self.name, self.format, self.row_hessian = name, format, row_hessian
+        self._read, self._is_stacked = slice_reader(tensor), bool(leading)
+        self.label, row_bytes = f"tensor {name!r}", byte_count(name, format, (self.columns,))
+        self.blocks = scratch_array((*leading, self.rows, row_bytes), np.uint8, scratch)
+
+    def round(self, index: int, guide: Factor | np.ndarray | None) -> None:
+        """Round a matrix with feedback from a factor, or else plainly, with any importance."""
+        read = self._read(index).__getitem__ if self._is_stacked else self._read
+        blocks, format = self.blocks[index] if self._is_stacked else self.blocks, self.format
+        if isinstance(guide, Factor) and (row_hessian := self.row_hessian) is not None:
+
+            def round_panels(panels: tuple[slice, range]) -> None:
+                rows, hessians = panels[0], list(map(row_hessian, panels[1]))
+                blocks[rows] = encode_rows(read(rows), format, guide, hessians, self.label)
+
+            run_all(round_panels, panel_sets(self.rows))
+            return
+        step = max(1, SLAB_WEIGHTS // (self.columns * ROWS)) * ROWS
+        for rows in (slice(start, start + step) for start in range(0, self.rows, step)):
+            if isinstance(guide, Factor):
+                blocks[rows] = encode_factored(read(rows), format, guide, name=self.label).blocks
+            else:
+                blocks[rows] = encode(read(rows), format, guide, name=self.label)
+
+
+def round_model(
+    model: StreamedModel,
+    plain: Mapping[str, Tensor],
+    survey: Survey,
+    gains: Gains,
+    sinks: Callable[[], SinkInputs] = dict,
+    *,
+    progress: bool = False,
+) -> dict[str, Tensor]:
+    """Round with error feedback each surveyed matrix that `plain` quantizes, into the same format.
+
+    Args:
+        model: In floats, after any rebalancing. `gains` are those of its scales.
+        plain: Its tensors as a conversion without calibration would write them.
+        sinks: Is called if any matrix is left to round.
+
+    Returns:
+        The rounded matrices, which lie among the survey's steps. Those that were there already are
+        not rounded again.
+    """
+    floats, saved = model.tensors, survey.steps
+    steps = {
+        name: f"{name} in {plain[name].format}"
+        for group in survey.groups
+        for name in group
+        if plain[name].format in BLOCKS and plain[name].kind != floats[name].kind
+    }
+    left = {name for name, step in steps.items() if not saved.has(step)}
+    guards = sinks() if left else {}
+
+    def target(name: str) -> Target:
+        rows = survey.gradients(name)
+        row_hessian = rows and partial(_row_hessian, rows, gains.of_gradients.get(name))
+        return Target(name, floats[name], plain[name].format, model.scratch, row_hessian)
+
+    def round_group(group: Names) -> list[Target]:
+        hessians, targets = survey.inputs(group), [target(x) for x in group if x in left]
+        own, (count, columns) = gains.of_inputs.get(group[0]), hessians.power.shape
+
+        def round_matrices(index: int) -> None:
+            gain = None if own is None else own[index % len(own)]
+            power = hessians.power[index] * (1 if gain is None else gain * gain)
+            guard = guards.get(group[0], {}).get(index)
+            _round_sharing(
+                targets, index, lambda: guarded(hessians.whole(index, gain), guard), power
+            )
+
+        list(side_by_side(round_matrices, range(count), columns, model.mesh))
+        return targets
+
+    def finished() -> Iterator[list[Target]]:
+        """Single matrices go side by side, and otherwise a tensor's experts or heads do."""
+        by_shape = defaultdict(list)
+        for group in filter(left.intersection, survey.groups):
+            *leading, _, columns = floats[group[0]].shape
+            by_shape[bool(leading), columns].append(group)
+        for (is_stacked, columns), groups in by_shape.items():
+            if is_stacked:
+                yield from map(round_group, groups)
+            else:
+                yield from side_by_side(round_group, groups, columns, model.mesh)
+
+    sizes = {name: math.prod(floats[name].shape) for name in left}
+    with progress_bar(QUANTIZING, sum(sizes.values()), "weights", progress) as bar:
+        for targets in finished():
+            while targets:  # which frees them before the next are made
+                saved.save_array(steps[name := targets[-1].name], targets.pop().blocks)
+                bar.update(sizes[name])
+    return {name: _like(plain[name], partial(saved.load_array, x)) for name, x in steps.items()}
+
+
+def with_guarded_sinks(
+    model: StreamedModel,
+    plain: Mapping[str, Tensor],
+    importance: Mapping[str, np.ndarray],
+    sinks: SinkInputs,
+) -> dict[str, Tensor]:
+    """The matrices that make the sinks, for a conversion that has an imatrix and no survey.
+
+    Their Hessians are the `importance`, `guarded`. Each is rounded when it is read.
+    """
+
+    def blocks_of(name: str) -> np.ndarray:
+        target = Target(name, model.tensors[name], plain[name].format, model.scratch)
+        powers = np.broadcast_to(importance[name], (target.count, target.columns))
+
+        def round_matrix(index: int) -> None:
+            power, guard = powers[index], sinks[name].get(index)
+            if guard is None:
+                target.round(index, power)
+            else:
+                _round_sharing([target], index, lambda: guarded(jnp.diag(power), guard), power)
+
+        list(side_by_side(round_matrix, range(target.count), target.columns, None))
+        return target.blocks
+
+    return {
+        name: _like(plain[name], partial(blocks_of, name))
+        for name in sinks.keys() & importance.keys()
+        if uses_importance(plain[name].format) and plain[name].kind != model.tensors[name].kind
+    }
+
+
+def _like(plain: Tensor, read_blocks: Callable[[], np.ndarray]) -> Tensor:
+    return Tensor.from_blocks(plain.format, plain.shape, read_blocks, plain.sources)
+
+
+def _row_hessian(hessians: Hessians, gains: np.ndarray | None, panel: int) -> Array:
+    size = hessians.power.shape[-1]
+    own = None if gains is None else np.resize(gains[panel * size : (panel + 1) * size], size)
+    return hessians.whole(panel, own)
+
+
+def _round_sharing(
+    targets: Sequence[Target], index: int, hessian: Callable[[], Array], power: np.ndarray
+) -> None:
+    """Matrices with one input. A format without error feedback uses its `power` as importance."""
+    by_grouping = defaultdict(list)
+    for target in targets:
+        if target.format in FEEDBACK_FORMATS:
+            by_grouping[grouping(target.format)].append(target)
+        else:
+            target.round(index, power if power.any() else None)
+    for alike in by_grouping.values():
+        factored = factor(hessian(), alike[0].format, SHRINKAGE, name=alike[0].label)
+        for target in alike:
+            target.round(index, factored)
+        del factored

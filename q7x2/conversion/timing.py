@@ -1,0 +1,206 @@
+"""Estimating how long each stage of a conversion takes on this machine.
+
+Work is counted in the floating-point operations of matrix products, whose rate is measured here in
+a moment. Other work counts as the operations that take as long. Those figures come from profiles on
+a CPU, and `benchmarks/needs.py` compares the estimates with runs.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from q7x2 import xla
+from q7x2.calibration.rounding import QUANTIZING
+from q7x2.calibration.sensitivity import FACTORING, TRIAL_MATRICES, TRYING
+from q7x2.calibration.sinks import FINDING, PROBED_TOKENS
+from q7x2.calibration.survey import BACKWARD, FORWARD, has_row_feedback
+from q7x2.conversion.calibrate import REBALANCING, may_lose_sinks
+from q7x2.conversion.formats import candidates
+from q7x2.conversion.inputs import Inputs
+from q7x2.conversion.sample import SampleText, gradient_chunks, held_out_chunks
+from q7x2.conversion.write import Conversion
+from q7x2.inference.streaming import product_dtype
+from q7x2.io.names import EXPERTS_SUFFIX, in_layer
+from q7x2.io.sources import is_mmproj
+from q7x2.models.expected import expected_in_layer
+from q7x2.models.spec import ModelSpec
+from q7x2.quants.products.floats import matmul
+from q7x2.quants.quantizers.catalog import QUANTIZERS
+from q7x2.quants.quantizers.feedback import PANEL_ROWS, TILE_ROWS
+from q7x2.quants.quantizers.lattice import Lattice
+
+# The stages that jobs with the same model and text share.
+SHARED = ("Loading", "Sampling", FORWARD, BACKWARD, FACTORING, REBALANCING, TRYING)
+
+# Operations for each weight: to read it, to round it by a rule or a search, and for feedback.
+_READ, _RULE, _SEARCH, _LATTICE, _FEEDBACK, _SCALES = 500, 1300, 5000, 20_000, 7000, 2500
+# For each token and each channel of the stream: what a layer does besides its products.
+_FORWARD, _BACKWARD = 14_000, 43_000
+_ROUTED = 2.0  # experts take this many times as long as one matrix, as their tokens are gathered
+_DECODING = 3.0  # a sampled token, over one in a chunk
+_PER_LOGIT = 5000  # to draw a target, and to differentiate the softmax
+_TRIAL = 1.2e9  # one format on one tensor
+_COMPILING = 2.5  # seconds for one program
+_STEP = 30e-6  # seconds for a column of feedback on an accelerator; a guess
+
+
+class Work(NamedTuple):
+    """Operations in float32 and at the fast precision, and seconds that no rate changes."""
+
+    exact: float = 0.0
+    fast: float = 0.0
+    waiting: float = 0.0
+
+    def seconds(self, devices: int = 1) -> float:
+        computing = self.exact / _rate("float32") + self.fast / _rate(
+            product_dtype("float32", "fast")
+        )
+        return self.waiting + computing / devices
+
+
+class _Input(NamedTuple):
+    """The matrices of a layer that share an input, and so a Hessian."""
+
+    names: list[str]
+    matrices: int  # of experts or heads
+    rows: int
+    columns: int
+    visits: float  # the matrices that a token passes, times what that costs over a dense one
+
+
+def stage_seconds(inputs: Inputs, planned: Conversion) -> dict[str, float]:
+    """By the labels of the stages' progress bars, in their order."""
+    mesh = inputs.options.mesh
+    devices = mesh.size if mesh and jax.default_backend() != "cpu" else 1
+    return {label: work.seconds(devices) for label, work in _stages(inputs, planned)}
+
+
+def _stages(inputs: Inputs, planned: Conversion) -> Iterator[tuple[str, Work]]:
+    options, source, formats = inputs.options, inputs.source, planned.formats
+    weights = {name: math.prod(shape) for name, shape in planned.shapes.items()}
+    runs = (options.is_calibrated or options.size) and not is_mmproj(source.container)
+    groups = list(_inputs(source.spec)) if runs else []
+    if runs:
+        text = SampleText(source, options)
+        yield from _measuring(inputs, text, groups, sum(weights.values()))
+    if (runs or inputs.imatrix is not None) and may_lose_sinks(source):
+        layers = _forward(source.spec, list(_inputs(source.spec))) / 2
+        reading = _READ * sum(weights.values()) / 2
+        yield FINDING, Work(reading, PROBED_TOKENS * layers, _COMPILING)
+    with_feedback = {name for each in groups for name in each.names if options.is_calibrated}
+    if with_feedback:
+        yield QUANTIZING, _rounding(groups, formats, is_guess=options.size is not None)
+    sources, is_informed = inputs.contents.tensors, inputs.imatrix is not None
+    plain: Counter[str] = Counter()
+    for name, format in formats.items():
+        is_kept = name in with_feedback or (name in sources and sources[name].format == format)
+        plain["" if is_kept else format] += weights[name]
+    costs = {format: _plain_cost(format, is_informed) for format in plain}
+    searches = sum(cost >= _SEARCH for cost in costs.values())
+    yield "Converting", Work(sum(costs[x] * plain[x] for x in plain), 0, _COMPILING * searches + 1)
+    if with_feedback:
+        tokens, spec = held_out_chunks(text.count) * text.ctx, source.spec
+        passes = 2 * tokens * (_forward(spec, groups) + 2 * spec.vocab_size * spec.width)
+        yield "Scoring", Work(passes + 4 * _READ * sum(weights.values()), 0, 3 * _COMPILING)
+
+
+def _measuring(
+    inputs: Inputs, text: SampleText, groups: list[_Input], weights: int
+) -> Iterator[tuple[str, Work]]:
+    options, spec = inputs.options, inputs.source.spec
+    forward, head = _forward(spec, groups), 2 * spec.vocab_size * spec.width
+    if own := text.least_own * text.ctx:
+        yield "Loading", Work((_RULE + 3 * _READ) * weights, 0, _COMPILING)
+        yield "Sampling", Work(0, _DECODING * own * (forward + head), 3 * _COMPILING)
+    tokens, back = text.count * text.ctx, gradient_chunks(text.count) * text.ctx
+    hessians = groups if options.is_calibrated else []
+    summing = sum(each.visits * each.columns * (each.columns + 1000) for each in hessians)
+    programs = 2 + len({each.columns for each in hessians})
+    yield FORWARD, Work(_READ * weights + tokens * summing, tokens * forward, programs * _COMPILING)
+
+    products = sum(2 * each.visits * each.rows * each.columns for each in groups)
+    layers = 2 * products + _BACKWARD * spec.width * len(spec.layers)
+    layers += forward * any(layer.routed for layer in spec.layers)  # the experts' sums come first
+    sums = sum(each.visits * (3 * PANEL_ROWS * each.rows + 700 * each.columns) for each in groups)
+    summing = back * (sums + _PER_LOGIT * spec.vocab_size) + 2 * _READ * weights
+    yield BACKWARD, Work(summing, back * (layers + 3 * head), 6 * _COMPILING)
+    if hessians and (options.size or options.rebalance):
+        factors = (min(each.matrices, TRIAL_MATRICES) * _factoring(each.columns) for each in groups)
+        yield FACTORING, Work(0.7 * sum(factors), 0, programs * _COMPILING)
+    if options.rebalance:
+        yield REBALANCING, Work(_SCALES * weights)
+    if options.size:
+        tried = [candidates(each.columns) for each in groups for _ in each.names]
+        compiling = _COMPILING * len({format for each in tried for format in each})
+        yield TRYING, Work(_TRIAL * sum(map(len, tried)) + 2 * _READ * weights, 0, compiling)
+
+
+def _rounding(groups: list[_Input], formats: Mapping[str, str], is_guess: bool) -> Work:
+    operations, steps, programs = 0.0, 0.0, set()
+    for each in groups:
+        operations += each.matrices * _factoring(each.columns)
+        for name in (name for name in each.names if formats[name] in QUANTIZERS):
+            cost = min(_plain_cost(formats[name], True), 0.7 * _LATTICE) + _FEEDBACK
+            cost += 2.5 * (each.columns + PANEL_ROWS * (each.matrices == 1))
+            operations += cost * each.matrices * each.rows * each.columns / len(each.names)
+            by_rows = each.matrices == 1 and has_row_feedback(name, (each.rows, each.columns))
+            steps += each.columns * (PANEL_ROWS // TILE_ROWS if by_rows else each.matrices)
+            programs.add((formats[name], each.columns, by_rows))
+    count = 4 * len({key[1:] for key in programs}) if is_guess else len(programs)
+    stepping = 0 if jax.default_backend() == "cpu" else _STEP * steps
+    return Work(operations, 0, _COMPILING * (count + 2) + stepping)
+
+
+def _inputs(spec: ModelSpec) -> Iterator[_Input]:
+    for number, layer in enumerate(spec.layers):
+        sharing: dict[str, dict[str, tuple[int, ...]]] = {}
+        for name, tensor in expected_in_layer(layer).items():
+            if tensor.is_matrix:
+                sharing.setdefault(tensor.shared_input or name, {})[name] = tensor.shape
+        for shapes in sharing.values():
+            first, (*leading, _, columns) = next(iter(shapes.items()))
+            visits: float = (count := math.prod(leading))
+            if layer.routed and EXPERTS_SUFFIX in first:
+                visits = _ROUTED * layer.routed.chosen
+            names, rows = (
+                [in_layer(number, name) for name in shapes],
+                sum(x[-2] for x in shapes.values()),
+            )
+            yield _Input(names, count, rows, columns, visits)
+
+
+def _forward(spec: ModelSpec, groups: list[_Input]) -> float:
+    """For a token, through the layers."""
+    products = sum(2 * each.visits * each.rows * each.columns for each in groups)
+    return products + _FORWARD * spec.width * len(spec.layers)
+
+
+def _factoring(columns: int) -> float:
+    return columns**2 * (columns + 3000)
+
+
+def _plain_cost(format: str, is_informed: bool) -> float:
+    if (quantizer := QUANTIZERS.get(format)) is None:
+        return _READ
+    if (quantizer.informed if is_informed else quantizer.plain) is None:
+        return _RULE
+    return _LATTICE if isinstance(quantizer.search, Lattice) else _SEARCH
+
+
+@cache
+def _rate(dtype: str) -> float:
+    """Operations a second in products on the default device, with all its cores."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    multiply, x = xla.repeatable_jit()(matmul), jnp.ones((size, size), dtype)
+    multiply(x, x).block_until_ready()
+    start, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < 0.3:
+        multiply(x, x).block_until_ready()
+        count += 1
+    return 2 * size**3 * count / seconds
