@@ -76,6 +76,7 @@ nav:
   - Results:
       - results/quality.md
       - performance.md
+      - results/calibration.md
       - results/memory.md
       - results/accelerators.md
       - results/quantizers.md

@@ -8,7 +8,6 @@ peak of Linux's RssAnon. That leaves out mapped files, which the system drops wh
 """
 
 import argparse
-import math
 import string
 import sys
 import tempfile
@@ -16,18 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
+import q7x2
 from benchmarks.conversion import measure
 from benchmarks.scaling import tokenizer_keys
-from benchmarks.synthetic import CONFIGS, random_model, write_model
-from q7x2.calibration.feedback import SHRINKAGES
-from q7x2.conversion.calibrate import (
-    CHUNK_TOKENS,
-    SENSITIVITY_CHUNKS,
-    default_chunks,
-    gradient_chunks,
-)
+from benchmarks.synthetic import CONFIGS, write_model
 from q7x2.conversion.estimate import calibration_needs
-from q7x2.models.expected import expected_in_layer
+from q7x2.conversion.sample import OWN_EVERY
 
 # These widths are no multiples of 256, so `--size` compiles few formats. That keeps the constant
 # part of the memory small, and so any growth large.
@@ -96,10 +89,6 @@ STUDIES = {
     "layer": ({"One layer of Llama-3-8B": ONE_LAYER}, ["--calibrate"]),
 }
 PUBLISHED = ("llama-3-8b", "llama-3-70b", "qwen3-235b")
-# For `estimates`, as timed on one Zen 5 core: multiply-adds a second in products of 512 rows, the
-# search for a Q4_K weight, and a weight's part in a token that SmolLM2 samples among 64.
-FLOAT32_RATE, BFLOAT16_RATE, SEARCH_SECONDS, SAMPLING_SECONDS = 80e9, 157e9, 34e-9, 34e-12
-DECODING_SHARE = 0.25  # of sampling's time; a guess
 
 
 def study(name: str, only: list[str] | None, folder: Path) -> None:
@@ -120,50 +109,26 @@ def study(name: str, only: list[str] | None, folder: Path) -> None:
             estimate = ""
             if words[0] == "convert":
                 chunks = int(words[words.index("--chunks") + 1])
-                flags = {"own_text": "self" in words, "chooses_formats": "--size" in words}
+                own = chunks if "self" in words else chunks // OWN_EVERY
+                flags = {"own_chunks": own, "chooses_formats": "--size" in words}
                 estimate = f"{calibration_needs(spec, chunks, **flags).memory / 1e6:,.0f}"
             cells = label, f"`{command}`", f"{seconds:.0f}", f"{peak:,.0f}", growth, estimate
             print(f"| {' | '.join(cells)} |", flush=True)
         files["MODEL"].unlink()
 
 
-def core_hours(spec, chunks: int) -> tuple[float, float]:
-    """For rounding and for sampling: the arithmetic of each, at one core's rates."""
-    rounding = sampling = 0.0
-    tokens = chunks * CHUNK_TOKENS
-    # A layer runs twice on every chunk. A backward pass costs three more runs of its chunks.
-    runs = 2 + 3 * (gradient_chunks(chunks) + SENSITIVITY_CHUNKS) / chunks
-    for layer in spec.layers:
-        inputs = set()
-        for name, tensor in expected_in_layer(layer).items():
-            if not tensor.is_matrix:
-                continue
-            weights, columns = math.prod(tensor.shape), tensor.shape[-1]
-            count = layer.routed.experts if "_exps" in name else 1
-            visits = tokens * (layer.routed.chosen if "_exps" in name else 1)
-            rounding += runs * visits * weights / count / BFLOAT16_RATE
-            rounding += weights * (SEARCH_SECONDS + columns / FLOAT32_RATE)
-            if (source := tensor.shared_input or name) not in inputs:
-                inputs.add(source)
-                hessians, factors = (
-                    visits * columns**2 / 2,
-                    (count + len(SHRINKAGES)) * columns**3 / 3,
-                )
-                rounding += (hessians + factors) / FLOAT32_RATE
-            # Each step decodes every expert, however few tokens chose it.
-            sampling += weights * max(visits / count, DECODING_SHARE * tokens) * SAMPLING_SECONDS
-    return rounding / 3600, sampling / 3600
-
-
-def estimates() -> None:
-    print("\n| Shapes | Memory, GB | Temporary files, GB | Rounding, core-hours | Writing text |")
-    print("|---" * 5 + "|")
+def estimates(folder: Path) -> None:
+    print("\n| Shapes | Memory, GB | Disk, GB | Hours | With `--text-only` |\n" + "|---" * 5 + "|")
+    (text := folder / "text.txt").touch()
     for name in PUBLISHED:
-        _, spec, _ = random_model(CONFIGS[name], "BF16")
-        chunks = default_chunks(spec)
-        memory, disk = calibration_needs(spec, chunks, own_text=True, chooses_formats=True)
-        hours = " | ".join(f"{each:.1f}" for each in core_hours(spec, chunks))
-        print(f"| {name} | {memory / 1e9:.1f} | {disk / 1e9:.0f} | {hours} |")
+        config, path = CONFIGS[name], folder / "model.gguf"
+        write_model(path, config, "BF16", tokenizer_keys(config["vocab_size"]), hollow=True)
+        request = {"size": "3.2bpw", "rebalance": True, "calibrate": text, "dry_run": True}
+        mixed, alone = (q7x2.convert(path, text_only=x, **request) for x in (False, True))
+        cells = mixed.peak_memory / 1e9, mixed.disk_space / 1e9
+        cells += mixed.seconds / 3600, alone.seconds / 3600
+        print(f"| {name} | {' | '.join(f'{cell:.1f}' for cell in cells)} |")
+        path.unlink()
 
 
 def main() -> None:
@@ -180,7 +145,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=options.work) as folder:
             study(name, options.only, Path(folder))
     if "estimates" in options.studies:
-        estimates()
+        with tempfile.TemporaryDirectory(dir=options.work) as folder:
+            estimates(Path(folder))
 
 
 if __name__ == "__main__":

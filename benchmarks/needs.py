@@ -1,4 +1,4 @@
-"""A dry run's estimate of peak memory, beside the peak of the real run.
+"""A dry run's estimates of peak memory and of time, beside those of the real run.
 
     python -m benchmarks.needs SOURCE --quant Q4_K_M --calibrate wiki.valid.txt
 
@@ -17,8 +17,10 @@ from benchmarks.conversion import measure
 if __name__ == "__main__":
     command = [sys.executable, "-m", "q7x2", "convert", *sys.argv[1:]]
     dry_run = subprocess.run([*command, "--dry-run", "--json"], stdout=subprocess.PIPE, check=True)
-    estimate = json.loads(dry_run.stdout)["peak_memory"] / 1e6
+    forecast = json.loads(dry_run.stdout)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         seconds, peak = measure([*command, "-o", Path(scratch, "out.gguf")], Path(scratch))
-    print("| Estimated MB | Measured MB | Ratio | Seconds |\n|---|---|---|---|")
-    print(f"| {estimate:,.0f} | {peak:,.0f} | {estimate / peak:.2f} | {seconds:.0f} |")
+    print("| What | Estimated | Measured | Ratio |\n|---|---|---|---|")
+    pairs = {"MB": (forecast["peak_memory"] / 1e6, peak), "Seconds": (forecast["seconds"], seconds)}
+    for what, (estimate, found) in pairs.items():
+        print(f"| {what} | {estimate:,.0f} | {found:,.0f} | {estimate / found:.2f} |")

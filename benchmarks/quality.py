@@ -26,7 +26,7 @@ from q7x2.calibration.text import text_chunks
 from q7x2.conversion.write import plan_files, write_files
 
 PEER = "llama-quantize"
-# q7x2's flags for each contender, from the recipe, the imatrix and the size of the peer's file.
+# q7x2's flags for each contender, from the recipe, the imatrix, its text, and the peer's size.
 CONTENDERS = {
     "recipe": "--quant {recipe} --imatrix {imatrix}",
     "feedback": "--quant {recipe} --calibrate self",
@@ -34,6 +34,8 @@ CONTENDERS = {
     "sized": "--size {size} --calibrate self",
     "feedback-rebalanced": "--quant {recipe} --calibrate self --rebalance",
     "sized-rebalanced": "--size {size} --calibrate self --rebalance",
+    "sized-on-text": "--size {size} --calibrate {text} --rebalance",
+    "sized-on-text-only": "--size {size} --calibrate {text} --rebalance --text-only",
 }
 
 
@@ -160,6 +162,7 @@ def main():
         for name in options.ours:
             path = work / f"{model.stem}.{recipe}.{name}.gguf"
             facts = {"recipe": recipe, "imatrix": imatrix, "size": theirs.stat().st_size}
+            facts["text"] = options.imatrix_text
             flags = [word.format(**facts) for word in CONTENDERS[name].split()]
             if options.own_chunks:
                 path = path.with_stem(f"{path.stem}-{options.own_chunks}")

@@ -111,8 +111,13 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     converted |= on_grid
     rounded = {x for x in formats if formats[x] != tensors[x].format and x not in on_grid}
     informed = {name: x for name, x in (importance or {}).items() if uses_importance(formats[name])}
-    if imatrix and not (rounded | merges.keys()) & informed.keys():
-        metadata = overridden(_metadata(inputs, None), options.edits, [])
+    if not (options.is_calibrated or (rounded | merges.keys()) & informed.keys()):
+        keys = _metadata(inputs, None)
+        is_rounded_anew = any(formats[name] not in FLOAT_FORMATS for name in rounded)
+        if imatrix or is_rounded_anew:
+            metadata = overridden(
+                _without_origin(keys) if is_rounded_anew else keys, options.edits, []
+            )
     informed = {name: x for name, x in informed.items() if name in rounded}
     notes += grid_notes(grids, formats, options.rebalance)
     if contents.is_folder:
@@ -188,8 +193,13 @@ def _metadata(inputs: Inputs, imatrix: Imatrix | None) -> dict[str, Any]:
         origin |= rebalanced.mark_keys("0" * rebalanced.DIGITS if options.rebalance else "")
     else:
         return metadata
-    outdated = (IMATRIX_KEYS, CALIBRATION_KEYS)  # they say how the source was made
-    return {key: value for key, value in metadata.items() if not key.startswith(outdated)} | origin
+    return _without_origin(metadata) | origin
+
+
+def _without_origin(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys that say how the source was rounded."""
+    outdated = IMATRIX_KEYS, CALIBRATION_KEYS
+    return {key: value for key, value in metadata.items() if not key.startswith(outdated)}
 
 
 def file_type(tensors: Mapping[str, Tensor], recipe: Recipe | None = None) -> int:

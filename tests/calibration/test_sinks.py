@@ -47,14 +47,7 @@ def test_the_weakest_sinks_lose_far_less_and_later_layers_do_not_change(
     def error_of(name):
         q7x2.convert(floats, tmp_path / f"{name}.gguf", "Q4_0", imatrix, embedding_type="F32")
         assert not main(
-            [
-                "dequantize",
-                f"{tmp_path / name}.gguf",
-                "-o",
-                str(tmp_path / name),
-                "--dtype",
-                "float32",
-            ]
+            ["dequantize", f"{tmp_path / name}.gguf", "--hf", "-o", f"{tmp_path / name}"]
         )
         return np.linalg.norm((sinks_of(tmp_path / name) - expected)[weakest])
 
