@@ -18,7 +18,7 @@ import numpy as np
 import q7x2
 from benchmarks.conversion import measure
 from benchmarks.scaling import tokenizer_keys
-from benchmarks.synthetic import CONFIGS, write_model
+from benchmarks.synthetic import CONFIGS, write_hollow_model, write_model
 from q7x2.conversion.estimate import calibration_needs
 from q7x2.conversion.sample import OWN_EVERY
 
@@ -122,7 +122,7 @@ def estimates(folder: Path) -> None:
     (text := folder / "text.txt").touch()
     for name in PUBLISHED:
         config, path = CONFIGS[name], folder / "model.gguf"
-        write_model(path, config, "BF16", tokenizer_keys(config["vocab_size"]), hollow=True)
+        write_hollow_model(path, config, tokenizer_keys(config["vocab_size"]))
         request = {"size": "3.2bpw", "rebalance": True, "calibrate": text, "dry_run": True}
         mixed, alone = (q7x2.convert(path, text_only=x, **request) for x in (False, True))
         cells = mixed.peak_memory / 1e9, mixed.disk_space / 1e9

@@ -12,7 +12,7 @@ import numpy as np
 
 from q7x2.conversion.write import write_files
 from q7x2.io.container import TensorInfo
-from q7x2.io.gguf.writer import plan_shards
+from q7x2.io.gguf.writer import _header, gguf_size, plan_shards
 from q7x2.io.names import NGRAM_TABLE
 from q7x2.io.settings import Settings
 from q7x2.io.tensor import Slabs, Tensor
@@ -153,6 +153,15 @@ def write_model(path, config, recipe, tokenizer_keys, **choices):
     shards = plan_shards(path, metadata | tokenizer_keys, infos)
     write_files(shards, tensors)
     return spec
+
+
+def write_hollow_model(path, config, tokenizer_keys):
+    """A BF16 model for dry runs, whose weights are a hole in the file."""
+    metadata, _, tensors = random_model(config, "BF16")
+    infos = [TensorInfo(name, tensor.format, tensor.shape) for name, tensor in tensors.items()]
+    with path.open("wb") as stream:
+        stream.write(_header(metadata | tokenizer_keys, infos))
+        stream.truncate(gguf_size(metadata | tokenizer_keys, infos))
 
 
 def random_tensor(format, shape):

@@ -5,26 +5,21 @@ gradients at its outputs. A Hessian is symmetric, so it is held as strips that e
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from q7x2 import xla
 from q7x2.models.weights.sharding import batch_axes
 from q7x2.quants.products.floats import matmul
-from q7x2.quants.quantizers.workers import core_count, in_threads
-
-T = TypeVar("T")
 
 LEAST_STRIP, MOST_STRIPS = 256, 8
-HESSIAN_VALUES = 1 << 26  # threads work side by side while their Hessians are this small together
 _UNIT = 32767  # a correlation of 1, in int16
 SHRINKAGE = 0.005  # toward the diagonal, which keeps a Hessian positive definite after packing
 
@@ -75,16 +70,6 @@ class HessianSum:
 
 def packed_size(columns: int) -> int:
     return sum((stop - start) * stop for start, stop in _spans(columns))
-
-
-def side_by_side(
-    task: Callable[[Any], T], items: Sequence[Any], columns: int, mesh: Mesh | None
-) -> Iterator[T]:
-    """The results of tasks that each work on a Hessian with this many columns."""
-    if mesh is not None and mesh.size > 1:
-        return in_threads(task, items, mesh.local_devices)
-    fitting = HESSIAN_VALUES // columns**2  # unless every core gets a task, they all work on each
-    return in_threads(task, items, [None] * (cores if (cores := core_count()) <= fitting else 1))
 
 
 def _spans(columns: int) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ No matrix waits for another, so they are spread over threads, or over the device
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from q7x2.calibration.hessians import SHRINKAGE, Hessians, side_by_side
+from q7x2.calibration.hessians import SHRINKAGE, Hessians
+from q7x2.calibration.parallel import side_by_side
 from q7x2.calibration.scales import Gains
 from q7x2.calibration.sinks import SinkInputs, guarded
 from q7x2.calibration.survey import Survey
 from q7x2.inference.batches import scratch_array
-from q7x2.inference.parts import Names
+from q7x2.inference.parts import Names, finish
 from q7x2.inference.streaming import StreamedModel
+from q7x2.io.names import layer_of
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import SLAB_WEIGHTS, Tensor, slice_reader
 from q7x2.quants.formats.table import BLOCKS, byte_count
@@ -131,28 +133,39 @@ def round_model(
                 targets, index, lambda: guarded(hessians.whole(index, gain), guard), power
             )
 
-        list(side_by_side(round_matrices, range(count), columns, model.mesh))
+        with side_by_side(
+            round_matrices, range(count), columns**2, model.mesh, splits=True
+        ) as done:
+            finish(done)
         return targets
-
-    def finished() -> Iterator[list[Target]]:
-        """Single matrices go side by side, and otherwise a tensor's experts or heads do."""
-        by_shape = defaultdict(list)
-        for group in filter(left.intersection, survey.groups):
-            *leading, _, columns = floats[group[0]].shape
-            by_shape[bool(leading), columns].append(group)
-        for (is_stacked, columns), groups in by_shape.items():
-            if is_stacked:
-                yield from map(round_group, groups)
-            else:
-                yield from side_by_side(round_group, groups, columns, model.mesh)
 
     sizes = {name: math.prod(floats[name].shape) for name in left}
     with progress_bar(QUANTIZING, sum(sizes.values()), "weights", progress) as bar:
-        for targets in finished():
-            while targets:  # which frees them before the next are made
-                saved.save_array(steps[name := targets[-1].name], targets.pop().blocks)
-                bar.update(sizes[name])
+        for groups, values in _runs(filter(left.intersection, survey.groups), floats):
+            with side_by_side(round_group, groups, values, model.mesh, splits=True) as finished:
+                for targets in finished:
+                    while targets:  # which frees them before the next are made
+                        saved.save_array(steps[name := targets[-1].name], targets.pop().blocks)
+                        bar.update(sizes[name])
     return {name: _like(plain[name], partial(saved.load_array, x)) for name, x in steps.items()}
+
+
+def _runs(
+    groups: Iterable[Names], tensors: Mapping[str, Tensor]
+) -> Iterator[tuple[list[Names], int]]:
+    """Groups that may go side by side, with the size of the largest array in the work on each.
+
+    The head goes alone, as it would outlast the others. So do tensors of several matrices, which
+    go side by side themselves.
+    """
+    by_size = defaultdict(list)
+    for group in groups:
+        shapes = [tensors[name].shape for name in group]
+        if layer_of(group[0]) is None or len(shapes[0]) > 2:
+            yield [group], 0
+        else:
+            by_size[max(shapes[0][-1] ** 2, sum(map(math.prod, shapes)))].append(group)
+    yield from ((alike, size) for size, alike in by_size.items())
 
 
 def with_guarded_sinks(
@@ -177,7 +190,10 @@ def with_guarded_sinks(
             else:
                 _round_sharing([target], index, lambda: guarded(jnp.diag(power), guard), power)
 
-        list(side_by_side(round_matrix, range(target.count), target.columns, None))
+        with side_by_side(
+            round_matrix, range(target.count), target.columns**2, splits=True
+        ) as done:
+            finish(done)
         return target.blocks
 
     return {

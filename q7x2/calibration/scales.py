@@ -64,7 +64,7 @@ class Gains:
 
 
 def link_scales(
-    link: Link, tensors: Mapping[str, Tensor], survey: Survey, left: Mapping[str, Left], seed: int
+    tensors: Mapping[str, Tensor], survey: Survey, left: Mapping[str, Left], seed: int, link: Link
 ) -> np.ndarray:
     """The scales `[experts or 1, channels]` for the columns of a link's readers."""
     # A router is never quantized, and nothing tells what an indexer's errors cost.

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from q7x2.calibration.fisher import Fisher
-from q7x2.calibration.hessians import SHRINKAGE, side_by_side
+from q7x2.calibration.hessians import SHRINKAGE
+from q7x2.calibration.parallel import largest_in_layers, side_by_side
 from q7x2.calibration.survey import Survey
 from q7x2.calibration.text import evenly_spaced
 from q7x2.inference.parts import Names
@@ -21,7 +22,6 @@ from q7x2.io.tensor import Tensor, slice_reader
 from q7x2.quants.codec import decode_in_pieces
 from q7x2.quants.quantizers import encode
 from q7x2.quants.quantizers.feedback import left_of_columns, left_of_rows
-from q7x2.quants.quantizers.workers import core_count, in_threads
 
 FACTORING, TRYING = "Factoring Hessians", "Trying formats"  # the progress bars' labels
 # Each format is tried on a sample of each tensor, as quantizing all of it that often is slow.
@@ -49,13 +49,13 @@ def left_by_feedback(
 ) -> dict[str, Left]:
     """For each matrix that has a Hessian. The results are kept among the survey's steps."""
 
-    def measure(group: Names) -> list[np.ndarray]:
+    def measure(group: Names) -> dict[str, np.ndarray]:
         hessians = survey.inputs(group)
         some = evenly_spaced(np.arange(len(hessians.power)), TRIAL_MATRICES)
         shares = np.stack([left_of_columns(hessians.whole(each), SHRINKAGE) for each in some])
         left, power = (shares * hessians.power[some]).sum(0), hessians.power[some].sum(0)
         by_column = np.divide(left, power, np.ones_like(left), where=power > 0)
-        return [np.concatenate([left, by_column, of_rows(name)]) for name in group]
+        return {name: np.concatenate([left, by_column, of_rows(name)]) for name in group}
 
     def of_rows(name: str) -> np.ndarray:
         rows = model.tensors[name].shape[-2]
@@ -72,11 +72,11 @@ def left_by_feedback(
     total = sum(width**2 * len(groups) for width, groups in by_width.items())
     with progress_bar(FACTORING, total, "values", progress) as bar:
         for width, groups in by_width.items():
-            results = side_by_side(measure, groups, width, model.mesh)
-            for group, found in zip(groups, results, strict=True):
-                for name, values in zip(group, found, strict=True):
-                    survey.steps.save_array(steps[name], values)
-                bar.update(width**2)
+            with side_by_side(measure, groups, width**2, model.mesh) as results:
+                for found in results:
+                    for name, values in found.items():
+                        survey.steps.save_array(steps[name], values)
+                    bar.update(width**2)
     return {
         name: Left(
             *np.split(np.array(survey.steps.load_array(step)), [columns[name], 2 * columns[name]])
@@ -104,9 +104,12 @@ def predicted_costs(
         found = predicted_divergence(name, model.tensors[name], fisher, formats[name], seed)
         return list(found.values())
 
-    costs, devices = [], model.mesh.local_devices if model.mesh else [None] * core_count()
-    with progress_bar(TRYING, len(formats), "tensors", progress) as bar:
-        for own in in_threads(costs_of, list(formats), devices):
+    costs, held = [], largest_in_layers(model.tensors)
+    with (
+        progress_bar(TRYING, len(formats), "tensors", progress) as bar,
+        side_by_side(costs_of, list(formats), held, model.mesh) as results,
+    ):
+        for own in results:
             costs += own
             bar.update()
     return np.array(costs)

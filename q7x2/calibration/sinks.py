@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from q7x2.inference.batches import in_batches
+from q7x2.inference.batches import Batch, batch_tokens, padded_batches
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.progress import progress_bar
@@ -31,6 +31,7 @@ JUMP = 10  # in the typical norm of the stream, at the layer that makes sinks
 FRAGILE, WEAK = 0.6, 0.85  # sinks' norms, as shares of the typical one
 LEAST_FRAGILE = 3  # among the probed tokens; most models have an odd one or two
 MOST_GUARDED = 96  # weak sinks; each takes a little precision from all other tokens
+STATE_BYTES = 64 << 20  # for a batch in one layer
 GUARD = 32.0  # a guarded input weighs as much as this many typical channels
 
 # For each matrix by name and index, the inputs `[n, K]` that the guarded tokens give it.
@@ -59,7 +60,7 @@ def _sinks(
 ) -> tuple[int, np.ndarray]:
     """How many layers make a sink, and each token's norm over the typical. Or else 0 and ones."""
     if most_layers > 1:  # the first layer's growth says nothing, as embeddings have any scale
-        runner, before = Runner(model, in_batches([tokens[:, None]])), np.inf
+        runner, before = Runner(model, _batches(model, tokens)), np.inf
         with progress_bar(FINDING, most_layers, "layers", progress) as bar:
             for weights in islice(model.layers(bar.update), most_layers):
                 runner.advance(weights)
@@ -70,8 +71,15 @@ def _sinks(
     return 0, np.ones(len(tokens))
 
 
+def _batches(model: StreamedModel, tokens: np.ndarray) -> list[Batch]:
+    """Each token is a text of its own, and in a recurrent layer it has a whole state."""
+    state = max(layer.cached.cache_bytes(1, "float32") for layer in model.spec.layers)
+    size = np.clip(STATE_BYTES // max(state, 1), 1, batch_tokens())
+    return padded_batches(tokens[:, None], np.ones_like(tokens), int(size))
+
+
 def _inputs(model: StreamedModel, tokens: np.ndarray, layers: int) -> SinkInputs:
-    runner, matrices = Runner(model, in_batches([tokens[:, None]])), set(model.matrices)
+    runner, matrices = Runner(model, _batches(model, tokens)), set(model.matrices)
     found: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     for weights in islice(model.layers(), layers):
         for part in runner.advancing(weights):

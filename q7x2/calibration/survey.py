@@ -24,7 +24,7 @@ from q7x2.inference.batches import Batch, scratch_array
 from q7x2.inference.drafts import StreamedDraft, draft_batches
 from q7x2.inference.parts import ALL_EXPERTS, Names, Part, Rows, finish
 from q7x2.inference.streaming import StreamedModel
-from q7x2.io.names import EXPERTS_SUFFIX, in_indexer, in_layer, layer_of
+from q7x2.io.names import EXPERTS_SUFFIX, NGRAM_TABLE, in_indexer, in_layer, layer_of
 from q7x2.io.progress import progress_bar
 from q7x2.io.resume import Steps
 from q7x2.quants.quantizers.feedback import row_panels
@@ -97,7 +97,7 @@ def take_survey(
     information is measured.
     """
     if not (survey := Survey(steps)).is_taken:
-        names = {name: name for name in model.matrices}
+        names = {name: name for name in (*model.matrices, NGRAM_TABLE)}
         groups = _Pass(model, names, steps, hessians, progress).run(tokens)
         steps.save_array("groups", np.array(groups, str))
     return survey

@@ -43,7 +43,9 @@ def run(options: argparse.Namespace) -> int:
         mesh=options.mesh,
     )
     jobs = batch.shard(*options.shard)
-    foresee = partial(plan_job, overwrite=options.overwrite, is_dry_run=options.dry_run)
+    foresee = partial(
+        plan_job, overwrite=options.overwrite, is_dry_run=options.dry_run, mesh=options.mesh
+    )
     plans = list(map(foresee, jobs))
     if options.dry_run:
         return _show_plans(plans)

@@ -13,6 +13,7 @@ import numpy as np
 import q7x2
 from q7x2.calibration.fisher import Fisher
 from q7x2.calibration.images import image_batches
+from q7x2.calibration.parallel import largest_in_layers, side_by_side
 from q7x2.calibration.rounding import round_model, with_guarded_sinks
 from q7x2.calibration.scales import Gains, link_scales, with_scales
 from q7x2.calibration.self_text import SELF, own_chunks
@@ -33,10 +34,10 @@ from q7x2.io.resume import SavedSteps, Steps, digest, fingerprint
 from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import Tensor
 from q7x2.models.vision.spec import in_blocks_names
-from q7x2.quants.quantizers.workers import core_count, in_threads
 from q7x2.source import Source, only_describes, open_source
 
 CALIBRATION_KEYS = "q7x2.quantize."  # the prefix of the keys that record a calibration
+_STEPS_VERSION = 1  # rises whenever a saved step would get another value
 REBALANCING = "Rebalancing"  # the progress bar's label
 
 
@@ -59,6 +60,11 @@ def may_lose_sinks(source: Source) -> bool:
         return source.model[0].encoder is None and not source.tokenizer.add_bos
     except Error:
         return False
+
+
+def variant(is_rebalanced: bool) -> str:
+    """The name of a survey. Rotations change the Hessians, so one text may have two."""
+    return "rebalanced" if is_rebalanced else "plain"
 
 
 class _Rebalanced(NamedTuple):
@@ -168,7 +174,10 @@ class Calibration(ExitStack):
     @cached_property
     def _survey(self) -> Survey:
         tokens, hessians = self._text.tokens(self._chunks[0]), self._options.is_calibrated
-        steps = self._steps.within("rebalanced") if self._options.rebalance else self._steps
+        steps = self._steps.within(variant(self._options.rebalance))
+        if self._kept is not None:  # a folder of its own, so that a batch can tell its size
+            (folder := self._kept / variant(self._options.rebalance)).mkdir(exist_ok=True)
+            steps = Steps(folder, self._identity)
         return take_survey(
             self._rotated, tokens, steps, hessians=hessians, progress=self._show_bars
         )
@@ -186,11 +195,14 @@ class Calibration(ExitStack):
             return _Rebalanced(model, Gains(), "")
         links = {f"scales of {link.source}": link for link in rebalancing.links}
         if missing := [step for step in links if not steps.has(step)]:
-            known = model.tensors, self._survey, self._left, self._options.sample.seed
-            found = in_threads(
-                lambda x: link_scales(links[x], *known), missing, [None] * core_count()
+            measure = partial(
+                link_scales, model.tensors, self._survey, self._left, self._options.sample.seed
             )
-            with progress_bar(REBALANCING, len(missing), "links", self._show_bars) as bar:
+            held = largest_in_layers(model.tensors)
+            with (
+                progress_bar(REBALANCING, len(missing), "links", self._show_bars) as bar,
+                side_by_side(measure, [links[step] for step in missing], held) as found,
+            ):
                 for step, own in zip(missing, found, strict=True):
                     steps.save_array(step, own)
                     bar.update()
@@ -243,7 +255,7 @@ class Calibration(ExitStack):
         request: list[object] = [sample.seed, options.is_calibrated]
         if not self._is_tower:  # texts count by their tokens, since a pipe can be read only once
             request += [self._text.count, self._text.has_own, self._text.given.tolist()]
-        return [q7x2.__version__, request, hashes]
+        return [q7x2.__version__, _STEPS_VERSION, request, hashes]
 
     @cached_property
     def _saved(self) -> SavedSteps:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.calibrate import Calibration
-from q7x2.conversion.estimate import check_room, disk_needs, estimate
+from q7x2.conversion.estimate import check_room, disk_needs, estimate, kept_bytes
 from q7x2.conversion.inputs import Inputs, read_inputs
 from q7x2.conversion.metadata import Overrides
 from q7x2.conversion.mmproj import plan_mmproj
@@ -145,9 +145,9 @@ def run(options: Options, kept: Path | None = None) -> Conversion:
         stages = {}
         if options.size or options.is_calibrated or source.remote_bytes:
             expected = forecast(inputs)
-            check_room(disk_needs(options.output, expected, kept))
+            check_room(disk_needs(options.output, expected, kept_bytes(inputs, kept)))
             if options.progress and (options.size or options.is_calibrated):
-                stages = stage_seconds(inputs, expected)
+                stages = stage_seconds(inputs, expected, options.mesh)
         if source.remote_bytes:
             inputs = read_inputs(source.fetched, options, imatrix, download=True)
         with whole_job(stages), Calibration(inputs, kept) as calibration:
@@ -170,11 +170,13 @@ def _convert(
     source.note(*plan.notes)
     _check_outputs(options, inputs.files, [shard.path for shard in plan.shards()])
     result = _with_needs(plan, inputs)
-    check_room(disk_needs(options.output, result, kept), only_warn=options.dry_run)
+    check_room(
+        disk_needs(options.output, result, kept_bytes(inputs, kept)), only_warn=options.dry_run
+    )
     if options.save_plan is not None:
         write_plan(options.save_plan, plan.tensors, overwrite=options.overwrite)
     if options.dry_run or calibration is None:
-        result = replace(result, seconds=sum(stage_seconds(inputs, result).values()))
+        result = replace(result, seconds=sum(stage_seconds(inputs, result, options.mesh).values()))
         return replace(result, files=()) if options.path is None else result
     if options.is_calibrated:
         tensors, keys = calibration.round_with_feedback(plan.tensors, plan.on_grid)

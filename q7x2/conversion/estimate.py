@@ -13,14 +13,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from q7x2.calibration.hessians import HESSIAN_VALUES, packed_size
+from q7x2.calibration.hessians import packed_size
+from q7x2.calibration.parallel import HELD_VALUES
 from q7x2.calibration.rebalancing import SLAB_WEIGHTS
 from q7x2.calibration.self_text import (
     check_can_write,
     sample_length,
     sampling_bytes,
 )
-from q7x2.conversion.calibrate import may_lose_sinks
+from q7x2.conversion.calibrate import may_lose_sinks, variant
 from q7x2.conversion.formats import candidates
 from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.plan import Plan
@@ -92,6 +93,12 @@ def survey_bytes(inputs: Inputs) -> int:
     """What calibration saves whatever the formats are."""
     has_hessians = inputs.options.is_calibrated and not is_mmproj(inputs.source.container)
     return sum(map(_hessian_bytes, _with_draft(inputs).layers)) if has_hessians else 0
+
+
+def kept_bytes(inputs: Inputs, folder: Path | None) -> int:
+    """How much of that a batch has in this folder already."""
+    own = 0 if folder is None else saved_bytes(folder / variant(inputs.options.rebalance))
+    return min(own, survey_bytes(inputs)) if own else 0
 
 
 def _with_draft(inputs: Inputs) -> ModelSpec:
@@ -190,15 +197,13 @@ def _rounding_bytes(layer: LayerSpec) -> int:
     """The work of factoring the largest Hessian, or else of summing them all beside the weights."""
     tensors, weights = expected_in_layer(layer).items(), _resident_weights(layer)
     widths = {x.shared_input or name: x.shape[-1] for name, x in tensors if x.is_matrix}.values()
-    factoring = _FACTOR_COPIES * max(largest := max(widths) ** 2, min(2 * largest, HESSIAN_VALUES))
+    factoring = _FACTOR_COPIES * max(largest := max(widths) ** 2, min(2 * largest, HELD_VALUES))
     return _FLOAT * max(factoring, 2 * (weights + sum(map(packed_size, widths))))
 
 
-def disk_needs(
-    path: StrPath, forecast: Conversion, kept: Path | None = None
-) -> list[tuple[StrPath, int]]:
-    """Where a conversion to `path` will write, and how much. Saved progress is there already."""
-    saved = saved_bytes(kept or Path(f"{expand_home(path)}.resume"))
+def disk_needs(path: StrPath, forecast: Conversion, kept: int = 0) -> list[tuple[StrPath, int]]:
+    """Where a conversion to `path` will write, and how much. Steps, `kept` or not, are there."""
+    saved = kept + saved_bytes(Path(f"{expand_home(path)}.resume"))
     tower = forecast.mmproj.size if forecast.mmproj else 0
     beside = max((forecast.disk_space or 0) - tower - saved, forecast.size)
     needs: list[tuple[StrPath, int]] = [(path, beside)]

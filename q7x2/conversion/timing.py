@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from q7x2 import xla
 from q7x2.calibration.rounding import QUANTIZING
@@ -37,6 +38,7 @@ from q7x2.quants.quantizers.lattice import Lattice
 
 # The stages that jobs with the same model and text share.
 SHARED = ("Loading", "Sampling", FORWARD, BACKWARD, FACTORING, REBALANCING, TRYING)
+_ON_ONE_DEVICE = ("Loading", "Sampling", FINDING, "Converting")
 
 # Operations for each weight: to read it, to round it by a rule or a search, and for feedback.
 _READ, _RULE, _SEARCH, _LATTICE, _FEEDBACK, _SCALES = 500, 1300, 5000, 20_000, 7000, 2500
@@ -47,21 +49,24 @@ _DECODING = 3.0  # a sampled token, over one in a chunk
 _PER_LOGIT = 5000  # to draw a target, and to differentiate the softmax
 _TRIAL = 1.2e9  # one format on one tensor
 _COMPILING = 2.5  # seconds for one program
-_STEP = 30e-6  # seconds for a column of feedback on an accelerator; a guess
+# Guesses for an accelerator: the seconds for a column of feedback, and its host's rate.
+_STEP, _HOST_RATE = 30e-6, 2e11
 
 
 class Work(NamedTuple):
-    """Operations in float32 and at the fast precision, and seconds that no rate changes."""
+    """Operations in float32, at the fast precision and on the host, and seconds of waiting."""
 
     exact: float = 0.0
     fast: float = 0.0
+    host: float = 0.0
     waiting: float = 0.0
 
-    def seconds(self, devices: int = 1) -> float:
-        computing = self.exact / _rate("float32") + self.fast / _rate(
-            product_dtype("float32", "fast")
-        )
-        return self.waiting + computing / devices
+    def seconds(self, devices: int) -> float:
+        exact, fast = _rate("float32"), _rate(product_dtype("float32", "fast"))
+        computing = self.exact / exact + self.fast / fast
+        if jax.default_backend() == "cpu":  # whose devices share the same cores
+            return self.waiting + computing + self.host / exact
+        return self.waiting + computing / devices + self.host / _HOST_RATE
 
 
 class _Input(NamedTuple):
@@ -74,16 +79,18 @@ class _Input(NamedTuple):
     visits: float  # the matrices that a token passes, times what that costs over a dense one
 
 
-def stage_seconds(inputs: Inputs, planned: Conversion) -> dict[str, float]:
+def stage_seconds(inputs: Inputs, planned: Conversion, mesh: Mesh | None) -> dict[str, float]:
     """By the labels of the stages' progress bars, in their order."""
-    mesh = inputs.options.mesh
-    devices = mesh.size if mesh and jax.default_backend() != "cpu" else 1
-    return {label: work.seconds(devices) for label, work in _stages(inputs, planned)}
+    return {
+        label: work.seconds(1 if mesh is None or label in _ON_ONE_DEVICE else mesh.size)
+        for label, work in _stages(inputs, planned)
+    }
 
 
 def _stages(inputs: Inputs, planned: Conversion) -> Iterator[tuple[str, Work]]:
     options, source, formats = inputs.options, inputs.source, planned.formats
     weights = {name: math.prod(shape) for name, shape in planned.shapes.items()}
+    reading = _READ * sum(weights.values())
     runs = (options.is_calibrated or options.size) and not is_mmproj(source.container)
     groups = list(_inputs(source.spec)) if runs else []
     if runs:
@@ -91,8 +98,7 @@ def _stages(inputs: Inputs, planned: Conversion) -> Iterator[tuple[str, Work]]:
         yield from _measuring(inputs, text, groups, sum(weights.values()))
     if (runs or inputs.imatrix is not None) and may_lose_sinks(source):
         layers = _forward(source.spec, list(_inputs(source.spec))) / 2
-        reading = _READ * sum(weights.values()) / 2
-        yield FINDING, Work(reading, PROBED_TOKENS * layers, _COMPILING)
+        yield FINDING, Work(0, PROBED_TOKENS * layers, reading / 2, _COMPILING)
     with_feedback = {name for each in groups for name in each.names if options.is_calibrated}
     if with_feedback:
         yield QUANTIZING, _rounding(groups, formats, is_guess=options.size is not None)
@@ -103,11 +109,14 @@ def _stages(inputs: Inputs, planned: Conversion) -> Iterator[tuple[str, Work]]:
         plain["" if is_kept else format] += weights[name]
     costs = {format: _plain_cost(format, is_informed) for format in plain}
     searches = sum(cost >= _SEARCH for cost in costs.values())
-    yield "Converting", Work(sum(costs[x] * plain[x] for x in plain), 0, _COMPILING * searches + 1)
+    yield (
+        "Converting",
+        Work(sum(costs[x] * plain[x] for x in plain), 0, reading, _COMPILING * searches + 1),
+    )
     if with_feedback:
         tokens, spec = held_out_chunks(text.count) * text.ctx, source.spec
         passes = 2 * tokens * (_forward(spec, groups) + 2 * spec.vocab_size * spec.width)
-        yield "Scoring", Work(passes + 4 * _READ * sum(weights.values()), 0, 3 * _COMPILING)
+        yield "Scoring", Work(passes, 0, 4 * reading, 3 * _COMPILING)
 
 
 def _measuring(
@@ -116,29 +125,32 @@ def _measuring(
     options, spec = inputs.options, inputs.source.spec
     forward, head = _forward(spec, groups), 2 * spec.vocab_size * spec.width
     if own := text.least_own * text.ctx:
-        yield "Loading", Work((_RULE + 3 * _READ) * weights, 0, _COMPILING)
-        yield "Sampling", Work(0, _DECODING * own * (forward + head), 3 * _COMPILING)
+        yield "Loading", Work(_RULE * weights, 0, 3 * _READ * weights, _COMPILING)
+        yield "Sampling", Work(0, _DECODING * own * (forward + head), 0, 3 * _COMPILING)
     tokens, back = text.count * text.ctx, gradient_chunks(text.count) * text.ctx
     hessians = groups if options.is_calibrated else []
     summing = sum(each.visits * each.columns * (each.columns + 1000) for each in hessians)
     programs = 2 + len({each.columns for each in hessians})
-    yield FORWARD, Work(_READ * weights + tokens * summing, tokens * forward, programs * _COMPILING)
+    yield (
+        FORWARD,
+        Work(tokens * summing, tokens * forward, 2 * _READ * weights, programs * _COMPILING),
+    )
 
     products = sum(2 * each.visits * each.rows * each.columns for each in groups)
     layers = 2 * products + _BACKWARD * spec.width * len(spec.layers)
     layers += forward * any(layer.routed for layer in spec.layers)  # the experts' sums come first
     sums = sum(each.visits * (3 * PANEL_ROWS * each.rows + 700 * each.columns) for each in groups)
-    summing = back * (sums + _PER_LOGIT * spec.vocab_size) + 2 * _READ * weights
-    yield BACKWARD, Work(summing, back * (layers + 3 * head), 6 * _COMPILING)
+    summing = back * (sums + _PER_LOGIT * spec.vocab_size)
+    yield BACKWARD, Work(summing, back * (layers + 3 * head), 2 * _READ * weights, 6 * _COMPILING)
     if hessians and (options.size or options.rebalance):
         factors = (min(each.matrices, TRIAL_MATRICES) * _factoring(each.columns) for each in groups)
-        yield FACTORING, Work(0.7 * sum(factors), 0, programs * _COMPILING)
+        yield FACTORING, Work(0.7 * sum(factors), 0, _READ * weights, programs * _COMPILING)
     if options.rebalance:
-        yield REBALANCING, Work(_SCALES * weights)
+        yield REBALANCING, Work(host=_SCALES * weights)
     if options.size:
         tried = [candidates(each.columns) for each in groups for _ in each.names]
         compiling = _COMPILING * len({format for each in tried for format in each})
-        yield TRYING, Work(_TRIAL * sum(map(len, tried)) + 2 * _READ * weights, 0, compiling)
+        yield TRYING, Work(_TRIAL * sum(map(len, tried)), 0, 2 * _READ * weights, compiling)
 
 
 def _rounding(groups: list[_Input], formats: Mapping[str, str], is_guess: bool) -> Work:
@@ -154,7 +166,8 @@ def _rounding(groups: list[_Input], formats: Mapping[str, str], is_guess: bool) 
             programs.add((formats[name], each.columns, by_rows))
     count = 4 * len({key[1:] for key in programs}) if is_guess else len(programs)
     stepping = 0 if jax.default_backend() == "cpu" else _STEP * steps
-    return Work(operations, 0, _COMPILING * (count + 2) + stepping)
+    weights = sum(each.matrices * each.rows * each.columns for each in groups)
+    return Work(operations, 0, 4 * _READ * weights, _COMPILING * (count + 2) + stepping)
 
 
 def _inputs(spec: ModelSpec) -> Iterator[_Input]:
@@ -187,7 +200,7 @@ def _factoring(columns: int) -> float:
 
 def _plain_cost(format: str, is_informed: bool) -> float:
     if (quantizer := QUANTIZERS.get(format)) is None:
-        return _READ
+        return 0
     if (quantizer.informed if is_informed else quantizer.plain) is None:
         return _RULE
     return _LATTICE if isinstance(quantizer.search, Lattice) else _SEARCH

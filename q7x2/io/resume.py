@@ -170,7 +170,7 @@ class Steps:
             yield
 
     def _steps(self) -> set[Path]:
-        return set(self.folder.glob(_STEP_FILES))
+        return set(self.folder.rglob(_STEP_FILES))
 
     def _own_steps(self) -> set[Path]:
         return {path for path in self._steps() if path.name.startswith(self._run)}

@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import jax
+
 from q7x2.calibration.self_text import SELF
 from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.jobs import Job
@@ -26,7 +28,12 @@ def kept_folder(job: Job) -> Path | None:
         return path
 
     options = {"calibrate": [SELF] * (job.imatrix is None), **job.options_with(relative)}
-    settings = [relative(job.source), *(options.get(key) or None for key in _SETTINGS)]
+    # The default count of chunks depends on the backend.
+    settings = [
+        jax.default_backend(),
+        relative(job.source),
+        *(options.get(key) or None for key in _SETTINGS),
+    ]
     return calibrations(job.path.parent) / fingerprint(settings)[:16]
 
 

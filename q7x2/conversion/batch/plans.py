@@ -5,13 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jax.sharding import Mesh
+
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.inputs import JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.conversion.batch.kept import kept_folder
+from q7x2.conversion.calibrate import variant
 from q7x2.conversion.convert import forecast
-from q7x2.conversion.estimate import survey_bytes
+from q7x2.conversion.estimate import kept_bytes, survey_bytes
 from q7x2.conversion.inputs import Inputs, read_inputs
 from q7x2.conversion.options import Options
 from q7x2.conversion.timing import SHARED, stage_seconds
@@ -19,15 +22,15 @@ from q7x2.conversion.write import Conversion
 from q7x2.errors import Error
 from q7x2.io.hub import cache_folder
 from q7x2.io.paths import StrPath
-from q7x2.io.resume import saved_bytes
 from q7x2.source import Source, open_source
 
 
 class Shared(NamedTuple):
-    """A calibration's `folder`, and the `size` and the `seconds` of what serves all its jobs."""
+    """A survey: its `folder`, its `size`, how much of that is `kept` already, and its `seconds`."""
 
     folder: Path
     size: int
+    kept: int
     seconds: float
 
 
@@ -50,7 +53,7 @@ class JobPlan(NamedTuple):
     shared: Shared | None = None
 
 
-def plan_job(job: Job, *, overwrite: bool, is_dry_run: bool) -> JobPlan:
+def plan_job(job: Job, *, overwrite: bool, is_dry_run: bool, mesh: Mesh | None = None) -> JobPlan:
     """A dry run also estimates the time, and tries out new metadata, which is slow."""
     record = ledger.read_record(job.path)
     try:
@@ -67,10 +70,12 @@ def plan_job(job: Job, *, overwrite: bool, is_dry_run: bool) -> JobPlan:
         if action != "run" and not is_dry_run:
             return JobPlan(job, action, record)
         result = forecast(foreseen := _foreseen_inputs(job, source))
-        stages = stage_seconds(foreseen, result) if is_dry_run and action == "run" else {}
+        stages = stage_seconds(foreseen, result, mesh) if is_dry_run and action == "run" else {}
         seconds = sum(stages.get(label, 0) for label in SHARED)
-        folder = kept_folder(job)
-        shared = Shared(folder, survey_bytes(foreseen), seconds) if folder else None
+        shared = None
+        if folder := kept_folder(job):
+            own = folder / variant(foreseen.options.rebalance)
+            shared = Shared(own, survey_bytes(foreseen), kept_bytes(foreseen, folder), seconds)
         return JobPlan(
             job, action, record, replace(result, seconds=sum(stages.values())), None, shared
         )
@@ -114,10 +119,9 @@ def job_seconds(plans: Sequence[JobPlan]) -> list[float]:
     for plan in plans:
         seconds.append((plan.result.seconds or 0.0) if plan.result else 0.0)
         if plan.action == "run" and (shared := plan.shared):
-            kind = shared.folder, "rebalance" in plan.job.options
-            if kind in seen or saved_bytes(shared.folder) > shared.size:
+            if shared.folder in seen or 0 < shared.size == shared.kept:
                 seconds[-1] -= shared.seconds
-            seen.add(kind)
+            seen.add(shared.folder)
     return seconds
 
 
@@ -137,14 +141,10 @@ def total_needs(plans: Sequence[JobPlan]) -> list[tuple[StrPath, int]]:
             new = result.size + (result.mmproj.size if result.mmproj else 0)
             while_running, downloads[job.model] = result.disk_space or new, result.download or 0
             if shared:  # its survey and its rounded matrices stay
-                kind, has_steps = (
-                    (shared.folder, "rebalance" in job.options),
-                    saved_bytes(shared.folder),
-                )
-                known = shared.size if kind in surveys else min(shared.size, has_steps)
+                known = shared.size if shared.folder in surveys else shared.kept
                 new += result.size * bool(shared.size) + shared.size - known
                 while_running -= known
-                surveys.add(kind)
+                surveys.add(shared.folder)
         peaks[folder] = max(peaks.get(folder, 0), grown.get(folder, 0) + while_running)
         grown[folder] = grown.get(folder, 0) + new - old
     download = sum(downloads.values())

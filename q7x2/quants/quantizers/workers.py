@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ def run_all(task: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
 
 def in_threads(
     task: Callable[[Any], T], items: Sequence[Any], devices: Sequence[jax.Device | None]
-) -> Iterator[T]:
+) -> Generator[T, None, None]:
     """The results of `task`, in order. The first failure is raised, and stops the other tasks.
 
     Each of `devices` is the default device of one thread. A call from within such a thread runs
