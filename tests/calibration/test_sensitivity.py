@@ -10,7 +10,9 @@ from q7x2.calibration.survey import Tokens, take_survey
 from q7x2.inference.batches import in_batches
 from q7x2.inference.evaluation import mean_divergence
 from q7x2.inference.load import open_streamed
+from q7x2.io.names import NGRAM_TABLE
 from q7x2.io.resume import Steps
+from tests.support.families import write_case
 from tests.support.numeric import random_tokens, relative_error
 from tests.support.rebalancing import random_scales
 
@@ -56,3 +58,11 @@ def test_gains_turn_a_survey_into_that_of_the_scaled_model(tiny_routed, tmp_path
     rows = gains.of_gradients[name := "blk.1.attn_v.weight"]
     found = before.gradients(name).whole(0, np.resize(rows, 64))
     assert relative_error(found, after.gradients(name).whole(0)) < 1e-3
+
+
+def test_an_ngram_table_has_a_price_although_it_stays_in_its_file(tmp_path):
+    model, batches = open_streamed(write_case(tmp_path / "model", "qwen4_exp")), BATCHES[:1]
+    survey = take_survey(model, Tokens(batches, 1), Steps(tmp_path, None), hessians=False)
+    fisher = survey.fisher(NGRAM_TABLE, (table := model.tensors[NGRAM_TABLE]).shape[-1])
+    costs = predicted_divergence(NGRAM_TABLE, table, fisher, ["Q4_0", "Q8_0"], 0)
+    assert costs["Q4_0"] > 50 * costs["Q8_0"] > 0

@@ -224,3 +224,11 @@ def test_a_pattern_that_matches_nothing_is_said_before_the_model_runs(wide, out,
     monkeypatch.setattr("q7x2.conversion.calibrate.Calibration.costs", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="matches no matrix"), pytest.raises(ZeroDivisionError):
         q7x2.convert(wide, out, size="9bpw", tensor_types={"atn_v": "Q8_0"})
+
+
+def test_a_file_that_is_rounded_again_no_longer_claims_its_sources_imatrix(tiny_llama, tmp_path):
+    q7x2.convert(tiny_llama, floats := tmp_path / "floats.gguf", "F32")
+    q7x2.convert(floats, source := tmp_path / "source.gguf", "Q5_0", random_imatrix(floats))
+    for recipe, has_keys in {"COPY": True, "F32": True, "Q4_0": False}.items():
+        q7x2.convert(source, path := tmp_path / f"{recipe}.gguf", recipe, allow_requantize=True)
+        assert ("quantize.imatrix.entries_count" in keys_of(path)) == has_keys

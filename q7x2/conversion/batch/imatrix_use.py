@@ -1,6 +1,6 @@
 """Whether a job's imatrix makes any difference to its file. Formats such as Q8_0 ignore one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from q7x2.calibration.imatrix import Imatrix
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
@@ -9,11 +9,6 @@ from q7x2.conversion.formats import IMATRIX_KEYS
 from q7x2.io.names import EMBEDDING, HEAD
 from q7x2.io.sources import open_container
 from q7x2.quants.quantizers.catalog import uses_importance
-
-
-def would_use_imatrix(job: Job, formats: Mapping[str, str]) -> bool:
-    """Whether to collect it, given a forecast of the formats. A size's are only a guess."""
-    return "size" in job.options or _reaches_a_quantizer(job, formats)
 
 
 def used_imatrix(job: Job, record: Record) -> bool:
@@ -28,11 +23,8 @@ def used_imatrix(job: Job, record: Record) -> bool:
         return False
     with open_container(job.path.with_name(record["files"][0]["name"])) as container:
         has_keys = any(key.startswith(IMATRIX_KEYS) for key in container.metadata)
-    return has_keys and _reaches_a_quantizer(job, record["formats"])
-
-
-def _reaches_a_quantizer(job: Job, formats: Mapping[str, str]) -> bool:
-    return any(uses_importance(formats[name]) for name in _covered(job, formats))
+    formats = record["formats"]
+    return has_keys and any(uses_importance(formats[name]) for name in _covered(job, formats))
 
 
 def _covered(job: Job, names: Collection[str]) -> set[str]:

@@ -18,7 +18,7 @@ from q7x2.calibration.imatrix_job import write_imatrix_of
 from q7x2.conversion import convert
 from q7x2.conversion.batch import ledger, release
 from q7x2.conversion.batch.conflicts import check_inputs_are_kept, inputs_of
-from q7x2.conversion.batch.imatrix_use import used_imatrix, would_use_imatrix
+from q7x2.conversion.batch.imatrix_use import used_imatrix
 from q7x2.conversion.batch.inputs import MANIFEST_SUFFIX, JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.conversion.batch.kept import kept_folder
@@ -201,11 +201,8 @@ class BatchRun:
     def _make(self, job: Job, source: Source, path: Path, inputs: JobInputs) -> Record:
         imatrix = job.imatrix
         if isinstance(imatrix, ImatrixJob):
-            # The forecast also makes sure that a job which must fail collects nothing first.
-            if would_use_imatrix(job, forecast_of(job, source).formats):
-                imatrix = self._collect_imatrix(source, imatrix, inputs.model_and_text)
-            else:
-                imatrix = None
+            forecast_of(job, source)  # so that a job which must fail collects nothing first
+            imatrix = self._collect_imatrix(source, imatrix, inputs.model_and_text)
         start = time.monotonic()
         options = replace(options_of(job, source, path, imatrix), mesh=self._mesh)
         facts: Record = convert.run(options, kept_folder(job)).to_dict()
@@ -264,7 +261,7 @@ class BatchRun:
         ]
         imatrix = job.imatrix.path if isinstance(job.imatrix, ImatrixJob) else job.imatrix
         if isinstance(job.imatrix, ImatrixJob) and record.get("used_imatrix") is False:
-            imatrix = None  # it may never have been collected
+            imatrix = None
         return {
             "name": job.name,
             "status": status,

@@ -56,12 +56,11 @@ def test_only_a_file_that_used_an_imatrix_says_so(run, folder, tmp_path):
         )
 
 
-def test_q8_0_collects_no_imatrix_and_an_older_one_is_plain(run, tmp_path):
+def test_an_older_q8_0_is_plain_although_it_has_the_keys(run, tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
     # As in earlier releases, the file has the keys, and its record does not tell.
     keys = "override_kv = { quantize.imatrix.file = 'm.imatrix.gguf' }"
     assert run(jobs := f"{JOBS}text = 'prose.txt'\nquants = 'Q8_0'\n{keys}") == "done"
-    assert not (tmp_path / "gguf/m.imatrix.gguf").exists()
     ledger.amend_record(tmp_path / "gguf/m-Q8_0.gguf", used_imatrix=None)
     assert run(jobs) == "skipped"
     assert read_card(tmp_path)[1]["Q8_0"]["Rounding"] == "plain"
