@@ -1,7 +1,7 @@
 """Predicting what each format would cost each tensor, in KL divergence.
 
 Small independent errors `e` in a matrix cost `sum(F * e**2) / 2`, where `F` is the diagonal of the
-Fisher information. Error feedback cancels some of that: from a tenth to nine tenths, by the matrix.
+Fisher information. Error feedback cancels some of that: from a tenth to four fifths, by the matrix.
 """
 
 from collections import defaultdict

@@ -54,7 +54,7 @@ _BASE, _SAMPLING = 450e6, 50e6  # Python, JAX and the programs of rounding; thos
 _RUNNING = 150e6  # the programs and activations of the search for attention sinks
 _PER_FORMAT = 40e6  # the programs for each format that a size is chosen among
 _PER_TOKEN = 1000  # of the vocabulary: the source's keys, and the tokenizer
-_FACTOR_COPIES = 5  # of a Hessian, while it is factored
+_FACTOR_COPIES = 8  # of a Hessian, while it is factored
 _PER_WIDTH = 300e3  # for the passes through the model; fitted to peaks, as the programs' sizes are
 
 
