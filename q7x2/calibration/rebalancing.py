@@ -249,8 +249,7 @@ def with_inputs(name: str, tensor: Tensor, change: Change) -> Tensor:
 
 def with_outputs(name: str, tensor: Tensor, change: Change, rows: slice = slice(None)) -> Tensor:
     """The tensor with `change` applied across its `rows`. A norm or a bias counts as one column."""
-    is_vector = name.endswith(".bias") or "_norm" in name
-    columns = 1 if is_vector else tensor.shape[-1]
+    columns = 1 if is_vector(name) else tensor.shape[-1]
 
     def apply(values: np.ndarray, experts: Any = None) -> np.ndarray:
         leading = () if experts is None or isinstance(experts, int | np.integer) else (len(values),)
@@ -259,6 +258,11 @@ def with_outputs(name: str, tensor: Tensor, change: Change, rows: slice = slice(
         return values
 
     return _in_slices(tensor, apply) if _has_experts(name) else _whole(tensor, apply)
+
+
+def is_vector(name: str) -> bool:
+    """A bias or a norm, although it may have a row for each group."""
+    return name.endswith(".bias") or "_norm" in name
 
 
 def _has_experts(name: str) -> bool:

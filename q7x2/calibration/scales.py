@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from q7x2.calibration.fisher import Fisher
-from q7x2.calibration.rebalancing import changed
+from q7x2.calibration.rebalancing import changed, is_vector
 from q7x2.calibration.sensitivity import Left, read_rows
 from q7x2.calibration.survey import Survey
 from q7x2.io.names import EXPERTS_SUFFIX, in_indexer
@@ -50,7 +50,7 @@ class Gains:
             for name in (f"{reader}.weight" for reader in link.readers):
                 gains.of_inputs[name] = gains.of_inputs.get(name, 1) / _by_column(link, own)
             source = tensors.get(name := f"{link.source}.weight")
-            if source is not None and len(source.shape) > 1:
+            if source is not None and not is_vector(name):
                 rows = gains.of_gradients.setdefault(name, np.ones(source.shape[:-1], "f4"))
                 rows = rows if f"{EXPERTS_SUFFIX}." in name else rows.reshape(1, -1)
                 rows[:, link.first_row : link.first_row + own.shape[-1]] *= own

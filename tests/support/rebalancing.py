@@ -3,7 +3,7 @@
 import numpy as np
 
 from q7x2.calibration.rebalancing import Rebalancing
-from q7x2.calibration.scales import with_scales
+from q7x2.calibration.scales import Gains, with_scales
 from tests.support.families import bound
 from tests.support.rewriting import rewritten_gguf
 
@@ -24,6 +24,9 @@ def randomly_rebalanced(source, target):
     bindings = bound(source)
     rebalancing = Rebalancing(bindings.spec, bindings.tensors)
     scales = random_scales(bindings.tensors, rebalancing.links)
+    gains = Gains.of(bindings.tensors, rebalancing.links, scales)
+    assert all(x.shape == bindings.tensors[k].shape[:-1] for k, x in gains.of_gradients.items())
+    assert all(x.shape[-1] == bindings.tensors[k].shape[-1] for k, x in gains.of_inputs.items())
     tensors = with_scales(rebalancing.rotated(bindings.tensors), rebalancing.links, scales)
 
     def change(metadata, arrays):
