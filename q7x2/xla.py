@@ -141,6 +141,13 @@ def int8_matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 
+def largest_magnitude(x: Array, axis: int) -> Array:
+    """Along an axis, which is kept. A CPU's library skips NaN in `max`, but not in `sum`."""
+    sizes = jnp.abs(x)
+    has_nan = jnp.isnan(sizes.sum(axis, keepdims=True))
+    return jnp.where(has_nan, jnp.nan, sizes.max(axis, keepdims=True))
+
+
 def opaque_zero(x: Array) -> Array:
     """An int32 zero that XLA believes to depend on `x`. All versions.
 

@@ -187,8 +187,15 @@ def _redrawn(
     own = jax.nn.logsumexp(logits, axis=-1)
     log_totals = jnp.logaddexp(log_totals, own)
     is_replaced = jax.random.uniform(between, own.shape, own.dtype) < jnp.exp(own - log_totals)
-    drawn = (first + jax.random.categorical(within, logits)).astype(targets.dtype)
-    return jnp.where(is_replaced, drawn, targets), log_totals
+    drawn = first + _by_inversion(within, jnp.exp(logits - own[..., None]))
+    return jnp.where(is_replaced, drawn.astype(targets.dtype), targets), log_totals
+
+
+def _by_inversion(key: Array, odds: Array) -> Array:
+    """An index along the last axis. `categorical` would need a random number for every one."""
+    totals = odds.cumsum(-1)
+    drawn = jax.random.uniform(key, (*odds.shape[:-1], 1), odds.dtype) * totals[..., -1:]
+    return (totals[..., :-1] <= drawn).sum(-1)
 
 
 @xla.repeatable_jit(0)

@@ -114,7 +114,7 @@ def _plus_bfloat16(strips: list[Array], x: Array) -> list[Array]:
 
 def _plus_int8(strips: list[Array], x: Array) -> list[Array]:
     """With a step for each column, rounding 512 rows changes no column's power by over 0.3%."""
-    step = jnp.abs(x).max(1, keepdims=True) / 127
+    step = xla.largest_magnitude(x, 1) / 127
     codes = jnp.round(x / jnp.where(step > 0, step, 1)).astype(jnp.int8)
     return [
         strip

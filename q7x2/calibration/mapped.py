@@ -2,6 +2,7 @@
 
 Sampling needs these. Each new token must pass every layer before the next can be chosen, so a layer
 is read hundreds of times, for few tokens each time. Decoding it each time would be too slow.
+On a CPU, plain matrices are in int8 for rough products. All others are in `FORMAT`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,10 +22,12 @@ from q7x2.models.expected import expected_in_layer, expected_outside_layers
 from q7x2.models.recipes import is_quantizable
 from q7x2.models.spec import ModelSpec
 from q7x2.models.weights.banks import Bank, Stack
+from q7x2.models.weights.decoded import Int8Bank
 from q7x2.models.weights.tensor_spec import TensorSpecs
 from q7x2.quants.array import QuantizedArray
 from q7x2.quants.fast import marked
 from q7x2.quants.formats.table import BLOCKS
+from q7x2.quants.products.int8 import to_int8
 from q7x2.quants.quantizers import encode
 
 FORMAT = "Q8_0"  # half the size of 16-bit floats, and close enough to write the same kind of text
@@ -75,17 +78,14 @@ class _Writer:
     def _bank(self, layers: Sequence[Mapping[str, Tensor]], names: list[str]) -> Bank:
         """The named matrices, joined by rows."""
         shape = layers[0][names[0]].shape
-        format = (
-            FORMAT if is_quantizable(names[0], shape) and not shape[-1] % BLOCK_WEIGHTS else "F32"
-        )
+        is_rough = Int8Bank.suits(names[0], shape)
         heights = {name: layers[0][name].shape[-2] for name in names}
         whole: Any = None
         for index, layer in enumerate(layers):
             first = 0
             for name, height in heights.items():
                 for matrix, start, values in _pieces(layer[name]):
-                    blocks = encode(values, format, name=f"tensor {layer[name].sources[0]!r}")
-                    piece = QuantizedArray.from_bytes(blocks, format)
+                    piece = to_int8(values) if is_rough else _packed(name, layer[name], values)
                     if whole is None:
                         whole = self._like(piece, (len(layers), *shape[:-2]), sum(heights.values()))
                     rows = slice(first + start, first + start + len(values))
@@ -94,14 +94,26 @@ class _Writer:
                     self._progress(values.size)
                 first += height
         parts = tuple((name.removesuffix(".weight"), height) for name, height in heights.items())
-        return Bank((marked(whole),), parts, ((0, 0),), None)
+        return (
+            Int8Bank.of(parts, whole)
+            if is_rough
+            else Bank((marked(whole),), parts, ((0, 0),), None)
+        )
 
-    def _like(self, piece: QuantizedArray, leading: tuple[int, ...], rows: int) -> QuantizedArray:
+    def _like(self, piece: Any, leading: tuple[int, ...], rows: int) -> Any:
         """Room for matrices of `piece`'s format and width. Each leaf is `[..., words, rows]`."""
         return jax.tree.map(
             lambda plane: scratch_array((*leading, len(plane), rows), plane.dtype, self._folder),
             piece,
         )
+
+
+def _packed(name: str, tensor: Tensor, values: np.ndarray) -> QuantizedArray:
+    """Some of a tensor's rows."""
+    fits = is_quantizable(name, tensor.shape) and not tensor.shape[-1] % BLOCK_WEIGHTS
+    format = FORMAT if fits else "F32"
+    blocks = encode(values, format, name=f"tensor {tensor.sources[0]!r}")
+    return QuantizedArray.from_bytes(blocks, format)
 
 
 def _pieces(tensor: Tensor) -> Iterator[tuple[tuple[int, ...], int, np.ndarray]]:

@@ -43,16 +43,16 @@ def first_tokens(chunks: np.ndarray) -> np.ndarray:
     return chunks.ravel()[::FIRST_TOKEN_EVERY, None]
 
 
-def sink_inputs(model: StreamedModel, *, progress: bool = False) -> SinkInputs:
-    """What weak sinks feed the matrices that make them. It is empty unless some are fragile."""
+def weak_sinks(model: StreamedModel, *, progress: bool = False) -> np.ndarray:
+    """How many layers make the sinks, and then the tokens to guard. Only 0, if few are fragile."""
     tokens = np.arange(min(TRIED_TOKENS, model.spec.vocab_size))
     step, searched = -(-len(tokens) // PROBED_TOKENS), len(model.spec.layers) // 2
     layers, norms = _sinks(model, tokens[step - 1 :: step], searched, progress)
     if np.count_nonzero(norms < FRAGILE) < LEAST_FRAGILE:
-        return {}
+        return np.array([0])
     _, norms = _sinks(model, tokens, layers, progress)
     weakest = np.argsort(norms, kind="stable")[:MOST_GUARDED]
-    return _inputs(model, tokens[weakest[norms[weakest] < WEAK]], layers)
+    return np.append(layers, tokens[weakest[norms[weakest] < WEAK]])
 
 
 def _sinks(
@@ -78,7 +78,11 @@ def _batches(model: StreamedModel, tokens: np.ndarray) -> list[Batch]:
     return padded_batches(tokens[:, None], np.ones_like(tokens), int(size))
 
 
-def _inputs(model: StreamedModel, tokens: np.ndarray, layers: int) -> SinkInputs:
+def sink_inputs(model: StreamedModel, weak: np.ndarray) -> SinkInputs:
+    """What the `weak_sinks` feed the matrices that make them."""
+    layers, tokens = int(weak[0]), weak[1:]
+    if not len(tokens):
+        return {}
     runner, matrices = Runner(model, _batches(model, tokens)), set(model.matrices)
     found: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     for weights in islice(model.layers(), layers):

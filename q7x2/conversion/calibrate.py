@@ -18,15 +18,16 @@ from q7x2.calibration.rounding import round_model, with_guarded_sinks
 from q7x2.calibration.scales import Gains, link_scales, with_scales
 from q7x2.calibration.self_text import SELF, own_chunks
 from q7x2.calibration.sensitivity import Left, left_by_feedback, predicted_costs
-from q7x2.calibration.sinks import SinkInputs, sink_inputs
+from q7x2.calibration.sinks import SinkInputs, sink_inputs, weak_sinks
 from q7x2.calibration.survey import Survey, Tokens, take_survey
 from q7x2.conversion.inputs import Inputs
+from q7x2.conversion.options import Options
 from q7x2.conversion.sample import SampleText
 from q7x2.errors import ArgumentError, Error, warn
 from q7x2.inference.drafts import with_draft
 from q7x2.inference.evaluation import mean_divergence
 from q7x2.inference.load import open_streamed
-from q7x2.inference.streaming import StreamedModel, StreamedTower
+from q7x2.inference.streaming import ROUGH, StreamedModel, StreamedTower
 from q7x2.io.gguf import rebalanced
 from q7x2.io.paths import expand_home
 from q7x2.io.progress import progress_bar
@@ -37,7 +38,7 @@ from q7x2.models.vision.spec import in_blocks_names
 from q7x2.source import Source, only_describes, open_source
 
 CALIBRATION_KEYS = "q7x2.quantize."  # the prefix of the keys that record a calibration
-_STEPS_VERSION = 1  # rises whenever a saved step would get another value
+_STEPS_VERSION = 2  # rises whenever a saved step would get another value
 REBALANCING = "Rebalancing"  # the progress bar's label
 
 
@@ -62,9 +63,9 @@ def may_lose_sinks(source: Source) -> bool:
         return False
 
 
-def variant(is_rebalanced: bool) -> str:
-    """The name of a survey. Rotations change the Hessians, so one text may have two."""
-    return "rebalanced" if is_rebalanced else "plain"
+def survey_folder(steps: Path, options: Options) -> Path:
+    """Within the folder of a text's steps. Rotations change the Hessians, so there may be two."""
+    return steps / ("rebalanced" if options.rebalance else "plain")
 
 
 class _Rebalanced(NamedTuple):
@@ -120,7 +121,7 @@ class Calibration(ExitStack):
             for name, tensor in model.tensors.items()
             if tensor is not self._model.tensors[name]
         }
-        sinks = partial(self._sinks, model)
+        sinks = partial(self._sinks, model, survey.steps)
         model = replace(model, tensors={**model.tensors, **{x: plain[x] for x in finished}})
         rounded = round_model(model, plain, survey, gains, sinks, progress=self._show_bars)
         keys = calibration_keys(self._inputs, training.size) | rebalanced.mark_keys(mark)
@@ -138,10 +139,12 @@ class Calibration(ExitStack):
         )
         return with_guarded_sinks(model, plain, importance, self._sinks(model))
 
-    def _sinks(self, model: StreamedModel) -> SinkInputs:
+    def _sinks(self, model: StreamedModel, steps: Steps | None = None) -> SinkInputs:
         if not may_lose_sinks(self._source):
             return {}
-        return sink_inputs(replace(model, mesh=None), progress=self._show_bars)
+        model = replace(model, precision="fast", mesh=None)
+        search = partial(weak_sinks, model, progress=self._show_bars)
+        return sink_inputs(model, steps.cached_array("weak sinks", search) if steps else search())
 
     def score(self, path: Path) -> dict[str, Any]:
         """A file's divergence from the source on held-out chunks, as a field of `Conversion`."""
@@ -174,17 +177,14 @@ class Calibration(ExitStack):
     @cached_property
     def _survey(self) -> Survey:
         tokens, hessians = self._text.tokens(self._chunks[0]), self._options.is_calibrated
-        steps = self._steps.within(variant(self._options.rebalance))
-        if self._kept is not None:  # a folder of its own, so that a batch can tell its size
-            (folder := self._kept / variant(self._options.rebalance)).mkdir(exist_ok=True)
-            steps = Steps(folder, self._identity)
+        steps = Steps(survey_folder(self._steps.folder, self._options), self._identity)
         return take_survey(
             self._rotated, tokens, steps, hessians=hessians, progress=self._show_bars
         )
 
     @cached_property
     def _rotated(self) -> StreamedModel:
-        model = replace(self._model, precision="fast")  # its noise is far below a Hessian's own
+        model = replace(self._model, precision=ROUGH)
         rebalancing = self._inputs.rebalancing
         return replace(model, tensors=rebalancing.rotated(model.tensors)) if rebalancing else model
 

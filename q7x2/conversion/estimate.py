@@ -21,7 +21,7 @@ from q7x2.calibration.self_text import (
     sample_length,
     sampling_bytes,
 )
-from q7x2.conversion.calibrate import may_lose_sinks, variant
+from q7x2.conversion.calibrate import may_lose_sinks, survey_folder
 from q7x2.conversion.formats import candidates
 from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.plan import Plan
@@ -37,7 +37,7 @@ from q7x2.io.paths import StrPath, expand_home
 from q7x2.io.resume import saved_bytes
 from q7x2.io.sources import is_mmproj
 from q7x2.io.tensor import STREAMED_WEIGHTS, Slabs, Tensor
-from q7x2.models.expected import expected_in_layer, expected_tensors
+from q7x2.models.expected import expected_in_layer, expected_tensors, matrices_by_input
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.quants.formats import get_format
 from q7x2.quants.formats.table import BLOCKS, byte_count
@@ -97,7 +97,7 @@ def survey_bytes(inputs: Inputs) -> int:
 
 def kept_bytes(inputs: Inputs, folder: Path | None) -> int:
     """How much of that a batch has in this folder already."""
-    own = 0 if folder is None else saved_bytes(folder / variant(inputs.options.rebalance))
+    own = 0 if folder is None else saved_bytes(survey_folder(folder, inputs.options))
     return min(own, survey_bytes(inputs)) if own else 0
 
 
@@ -173,16 +173,13 @@ def calibration_needs(
 
 
 def _hessian_bytes(layer: LayerSpec) -> int:
-    values = {}
-    for name, tensor in expected_in_layer(layer).items():
-        if tensor.is_matrix:
-            *leading, rows, columns = tensor.shape
-            values["inputs", tensor.shared_input or name] = math.prod(leading) * packed_size(
-                columns
-            )
-            panels = [] if leading else row_panels(rows)
-            values["gradients", name] = sum(packed_size(x.stop - x.start) for x in panels)
-    return 2 * sum(values.values())
+    values = 0
+    for shapes in matrices_by_input(layer):
+        *leading, _, columns = next(iter(shapes.values()))
+        panels = (x for shape in shapes.values() if not leading for x in row_panels(shape[0]))
+        values += math.prod(leading) * packed_size(columns)
+        values += sum(packed_size(panel.stop - panel.start) for panel in panels)
+    return 2 * values
 
 
 def _resident_weights(layer: LayerSpec) -> int:
@@ -195,8 +192,8 @@ def _resident_weights(layer: LayerSpec) -> int:
 
 def _rounding_bytes(layer: LayerSpec) -> int:
     """The work of factoring the largest Hessian, or else of summing them all beside the weights."""
-    tensors, weights = expected_in_layer(layer).items(), _resident_weights(layer)
-    widths = {x.shared_input or name: x.shape[-1] for name, x in tensors if x.is_matrix}.values()
+    weights = _resident_weights(layer)
+    widths = [next(iter(shapes.values()))[-1] for shapes in matrices_by_input(layer)]
     factoring = _FACTOR_COPIES * max(largest := max(widths) ** 2, min(2 * largest, HELD_VALUES))
     return _FLOAT * max(factoring, 2 * (weights + sum(map(packed_size, widths))))
 

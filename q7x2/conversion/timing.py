@@ -29,7 +29,7 @@ from q7x2.conversion.write import Conversion
 from q7x2.inference.streaming import product_dtype
 from q7x2.io.names import EXPERTS_SUFFIX, in_layer
 from q7x2.io.sources import is_mmproj
-from q7x2.models.expected import expected_in_layer
+from q7x2.models.expected import matrices_by_input
 from q7x2.models.spec import ModelSpec
 from q7x2.quants.products.floats import matmul
 from q7x2.quants.quantizers.catalog import QUANTIZERS
@@ -172,11 +172,7 @@ def _rounding(groups: list[_Input], formats: Mapping[str, str], is_guess: bool) 
 
 def _inputs(spec: ModelSpec) -> Iterator[_Input]:
     for number, layer in enumerate(spec.layers):
-        sharing: dict[str, dict[str, tuple[int, ...]]] = {}
-        for name, tensor in expected_in_layer(layer).items():
-            if tensor.is_matrix:
-                sharing.setdefault(tensor.shared_input or name, {})[name] = tensor.shape
-        for shapes in sharing.values():
+        for shapes in matrices_by_input(layer):
             first, (*leading, _, columns) = next(iter(shapes.items()))
             visits: float = (count := math.prod(leading))
             if layer.routed and EXPERTS_SUFFIX in first:

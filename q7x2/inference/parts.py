@@ -3,7 +3,7 @@
 A pass is an iterator of `Part`s, and each of those has an iterator of `Rows`. The work is done as
 they are read, so statistics of any size can be summed on the device:
 
-    for part in runner.inputs(weights):
+    for part in runner.advancing(weights):
         for rows in part.batches:
             for names, x in rows.inputs.items():
                 totals[part.expert, names] += x.T @ x

@@ -159,13 +159,12 @@ class Experts:
             1 << (quarter.bit_length() - 1), batch_tokens() * data_size(weights.stack.mesh)
         )
 
-    def forward(self, expert: int, sums: TokenValues | None, watch: bool) -> Iterator[Rows]:
-        """Run an expert, and add its weighted outputs to any `sums`. Inputs come with `watch`."""
+    def forward(self, expert: int, sums: TokenValues, watch: bool) -> Iterator[Rows]:
+        """Run an expert, and add its weighted outputs to `sums`. Inputs come with `watch`."""
         for stack, tokens, _, x, shares in self._batches(expert):
             count = len(tokens)
-            inputs, y = _forward(self._spec, watch, sums is not None, stack, x, shares, count)
-            if sums is not None:
-                sums.rows[tokens] += np.asarray(y)[:count]
+            inputs, y = _forward(self._spec, watch, stack, x, shares, count)
+            sums.rows[tokens] += np.asarray(y)[:count]
             yield Rows(inputs, count, shares)
 
     def backward(
@@ -238,19 +237,15 @@ class Runner:
 
     def advance(self, weights: LayerWeights) -> None:
         """Run the next layer."""
-        finish(self._parts(weights, watch=False, moves=True))
+        finish(self._parts(weights, watch=False))
 
     def advancing(self, weights: LayerWeights) -> Iterator[Part]:
-        """Run the next layer, and give its `inputs` on the way. Read each before the next."""
-        return self._parts(weights, watch=True, moves=True)
+        """Run the next layer, and give its matrices' inputs on the way.
 
-    def inputs(self, weights: LayerWeights) -> Iterator[Part]:
-        """What the next layer's matrices would get. The states do not change.
-
-        The first part is the layer without any streamed experts, and is lost once the second is
-        taken. Those follow in order. They may be kept, and read later in any order and any thread.
+        The first part is the layer without any streamed experts, which follow in order. Read each
+        before taking the next.
         """
-        return self._parts(weights, watch=True, moves=False)
+        return self._parts(weights, watch=True)
 
     def head_inputs(self) -> Iterator[Part]:
         """What the head gets after the last layer, as one part."""
@@ -299,26 +294,21 @@ class Runner:
         lenders = [at for at in self._picks if at < weights.number and (at, number) in self._picked]
         return self._picks[max(lenders)][number] if lenders else None
 
-    def _parts(self, weights: LayerWeights, watch: bool, moves: bool) -> Iterator[Part]:
+    def _parts(self, weights: LayerWeights, watch: bool) -> Iterator[Part]:
         prefix, routing, known = in_layer(weights.number), self.new_values(), None
         if watch and weights.experts and _projects_after_experts(weights.spec):
             known = self.run_experts(weights)[1]
-        batches = self._without_experts(weights, routing, known, watch, moves)
+        batches = self._without_experts(weights, routing, known, watch, moves=True)
         yield Part(prefix, self.tokens, batches)
-        if weights.experts or moves:
-            finish(batches)
+        finish(batches)
         if weights.experts is None:
             return
-        experts, sums = (
-            Experts(weights, routing, self.batches),
-            self._zero_sums(weights.spec) if moves else None,
-        )
+        experts, sums = Experts(weights, routing, self.batches), self._zero_sums(weights.spec)
         for expert, load in enumerate(experts.loads.tolist()):
             batches = experts.forward(expert, sums, watch)
             yield Part(prefix, load, batches, expert)
-            if moves:
-                finish(batches)
-        for number in range(len(self.batches) if moves else 0):
+            finish(batches)
+        for number in range(len(self.batches)):
             self.states[number] = _after_experts(*self.bound(weights, number, sums))
 
     def _without_experts(
@@ -394,12 +384,12 @@ def _stored_name(spec: Routed, name: str) -> str:
     return name.replace("ffn_up", "ffn_gate_up") if spec.fused else name
 
 
-@xla.repeatable_jit(0, 1, 2)
+@xla.repeatable_jit(0, 1)
 def _forward(
-    spec: Routed, watch: bool, is_summed: bool, stack: Stack, x: Array, shares: Array, count: Array
-) -> tuple[Activations, Array | None]:
+    spec: Routed, watch: bool, stack: Stack, x: Array, shares: Array, count: Array
+) -> tuple[Activations, Array]:
     y, taps = _expert(spec, stack, count, WATCHING if watch else Request(), x, shares)
-    return inputs_of(taps), y if is_summed else None
+    return inputs_of(taps), y
 
 
 @xla.repeatable_jit(0)

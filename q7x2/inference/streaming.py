@@ -6,7 +6,7 @@ serves all formats. Its experts are read one by one, and the head in tiles of th
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -35,11 +35,13 @@ from q7x2.models.vision.spec import TowerSpec, tensors_in_layer
 from q7x2.models.vision.tower import embed_patches, project_patches, tower_outer
 from q7x2.models.weights.assembly import build_stack
 from q7x2.models.weights.banks import Bank, Stack
+from q7x2.models.weights.decoded import FloatBank, Int8Bank
 from q7x2.models.weights.sharding import Split, data_size, placed
 from q7x2.models.weights.tensor_spec import TensorSpecs
-from q7x2.quants.products.floats import matmul
+from q7x2.quants.products.int8 import to_int8
 
 TABLES = ("token_embd", "per_layer_token_embd")  # each token looks up a row of these
+ROUGH = "rough"  # a precision for statistics: as "fast", but in int8 where that is faster
 TILE_ROWS = 4096  # of the head, at most
 
 Embedded = tuple[Array, Array | None]  # the first layer's input, and any per-layer inputs
@@ -164,7 +166,7 @@ class StreamedModel(LayerwiseModel):
 
     Attributes:
         tensors: By GGUF name.
-        precision: As for `load`.
+        precision: As for `load`, or `ROUGH`.
         scratch: The folder for temporary files, if not the system's.
         mesh: The devices that each layer's matrices and attention are split over, as for `load`.
         draft: The spec of a draft layer that is among the `tensors`, after the model's own layers.
@@ -259,10 +261,12 @@ class StreamedModel(LayerwiseModel):
                 arrays[name] = placed(np.asarray(values, np.float32).reshape(1, -1), self.mesh)
         return Stack(tuple(banks), arrays, ())
 
-    def _bank(self, name: str, matrix: np.ndarray) -> "FloatBank":
-        """A matrix `[..., N, K]` on the device, in the type that a loaded model multiplies in."""
+    def _bank(self, name: str, matrix: np.ndarray) -> Bank:
+        """A matrix `[..., N, K]` on the device, in the type that it is multiplied in."""
         dtype = product_dtype(self.dtype, self.precision)
         if self.mesh is None:
+            if self.precision == ROUGH and Int8Bank.suits(f"{name}.weight", matrix.shape):
+                return Int8Bank.of(((name, len(matrix)),), to_int8(matrix))
             return FloatBank.of(name, _transposed(matrix, dtype))
         split = Split(self.mesh, None)
         values = split.placed(matrix.swapaxes(-1, -2)).astype(dtype)  # which may pad the rows
@@ -272,7 +276,7 @@ class StreamedModel(LayerwiseModel):
 def product_dtype(activations: str, precision: str) -> str:
     if jax.default_backend() != "cpu":
         return activations
-    return "bfloat16" if precision == "fast" and xla.has_bfloat16() else "float32"
+    return "bfloat16" if precision != "exact" and xla.has_bfloat16() else "float32"
 
 
 class StreamedTower(StreamedModel):
@@ -306,32 +310,6 @@ class StreamedTower(StreamedModel):
 
     def head_inputs(self) -> Callable[[np.ndarray, Any], Activations]:
         return partial(_projector_inputs, self.spec, self.outer)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class FloatBank(Bank):
-    """One layer's matrix as floats `[K, N]`, or `[H, K, N]` with a matrix for each head."""
-
-    values: Array = field(kw_only=True)
-
-    @classmethod
-    def of(cls, name: str, values: Array) -> "FloatBank":
-        return cls((), ((name, values.shape[-1]),), (), None, values=values)
-
-    def multiply(self, layer_index: Any, x: Array, chosen: Any = None, **_: Any) -> Array:
-        def product(values: Array, x: Array) -> Array:
-            if values.ndim == 2:
-                return matmul(x, values)
-            return matmul(x.swapaxes(0, 1), values).swapaxes(0, 1)
-
-        x = x.astype(self.values.dtype)
-        if self.split is None:
-            return product(self.values, x)
-        return self.split.multiply(lambda w, _, x, __: product(w[0], x), (self.values,), 0, x, None)
-
-    def look_up(self, ids: Array) -> Array:
-        return self.values.T[ids]
 
 
 def embed_rows(

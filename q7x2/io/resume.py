@@ -4,7 +4,6 @@ A run that will write a file keeps its `SavedSteps` in a folder beside it. They 
 `fingerprint` of their inputs, in which a file counts by its content: its `digest`.
 """
 
-import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from q7x2.errors import ArgumentError, Notes, OutputError
-from q7x2.io.atomic import atomic_write
+from q7x2.io.atomic import atomic_write, reported
 from q7x2.io.interrupts import cleaning_up
 from q7x2.io.paths import reading
 
@@ -124,24 +123,20 @@ class Steps:
 
     def __init__(self, folder: Path, inputs: object) -> None:
         super().__init__()
-        self.folder, self.part, self._run = folder, "", fingerprint(inputs)[:_HASH_DIGITS]
-
-    def within(self, part: str) -> Self:
-        """The same run, for a part of the work whose steps have the names of another's."""
-        steps = copy.copy(self)
-        steps.part = f"{self.part}{part}: "
-        return steps
+        self.folder, self._run = folder, fingerprint(inputs)[:_HASH_DIGITS]
 
     def path(self, step: str) -> Path:
         # A step may be named after a tensor. That name comes from the model's file, so it is
         # hashed to keep it from choosing a path.
-        name = fingerprint(self.part + step)[:_HASH_DIGITS]
+        name = fingerprint(step)[:_HASH_DIGITS]
         return self.folder / f"{self._run}-{name}.q7x2.step"
 
     def has(self, step: str) -> bool:
         return self.path(step).exists()
 
     def writing(self, step: str) -> AbstractContextManager[BinaryIO]:
+        with reported(self.folder):
+            self.folder.mkdir(exist_ok=True)
         return atomic_write(self.path(step), overwrite=True)
 
     def save_array(self, step: str, array: np.ndarray) -> None:
@@ -212,4 +207,5 @@ class SavedSteps(Steps, ExitStack):
     def _remove_if_empty(self) -> None:
         with suppress(OSError):
             (self.folder / "lock").unlink(missing_ok=True)
-            self.folder.rmdir()
+            for folder in (*self.folder.iterdir(), self.folder):
+                folder.rmdir()

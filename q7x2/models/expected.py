@@ -35,6 +35,15 @@ def spare_names(spec: ModelSpec) -> list[str]:
     ]
 
 
+def matrices_by_input(layer: LayerSpec) -> list[dict[str, tuple[int, ...]]]:
+    """The shapes of a layer's matrices, in groups that read the same input."""
+    groups: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, tensor in expected_in_layer(layer).items():
+        if tensor.is_matrix:
+            groups.setdefault(tensor.shared_input or name, {})[name] = tensor.shape
+    return list(groups.values())
+
+
 def expected_outside_layers(spec: ModelSpec) -> TensorSpecs:
     """The embeddings, the head, and the tensors that rotary positions use."""
     tensors = {"token_embd.weight": TensorSpec((spec.vocab_size, spec.width), is_matrix=True)}

@@ -49,8 +49,8 @@ class Hadamard:
             einsum = partial(jnp.einsum, precision="highest")
         rows = 1 << self.block_size.bit_length() // 2
         columns = self.block_size // rows
-        blocks = einsum("nab,bj->naj", x.reshape(-1, rows, columns), _sylvester(columns))
-        return einsum("ia,naj->nij", _sylvester(rows), blocks).reshape(x.shape)
+        blocks = einsum("nab,bj->naj", x.reshape(-1, rows, columns), sylvester(columns))
+        return einsum("ia,naj->nij", sylvester(rows), blocks).reshape(x.shape)
 
 
 def _transposed(x: Any, rows: int, columns: int) -> Any:
@@ -59,6 +59,7 @@ def _transposed(x: Any, rows: int, columns: int) -> Any:
 
 
 @cache
-def _sylvester(size: int) -> np.ndarray:
+def sylvester(size: int) -> np.ndarray:
+    """The orthogonal and symmetric Hadamard matrix whose `size` is a power of two."""
     index = np.arange(size)
     return ((-1.0) ** np.bitwise_count(index[:, None] & index) / size**0.5).astype(np.float32)

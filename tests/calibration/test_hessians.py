@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -50,3 +51,10 @@ def test_a_huge_token_counts_as_a_few_and_padding_as_none():
 def test_the_ridge_follows_the_median_channel():
     x = np.diag(np.array([0, 1, 2, 2, 2, 3, 4, 100], "f4"))
     np.testing.assert_allclose(summed(x, ridge=0.5).whole(0), x * x + 2 * np.eye(8), rtol=1e-5)
+
+
+def test_one_nan_among_many_tokens_shows_in_its_channels_power():
+    x = np.ones((512, 256), np.float32)
+    x[7, 9] = np.nan
+    (total := HessianSum(1, 256, 32.0)).add(jnp.asarray(x), len(x))
+    assert np.isnan(total.packed(0.05).power[0, 9])

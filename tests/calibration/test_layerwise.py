@@ -17,7 +17,7 @@ from tests.support.numeric import random_tokens, relative_error
 
 
 def first_layers_input(model, texts, projection):
-    part = next(Runner(model, in_batches([texts])).inputs(model.layer(0)))
+    part = next(Runner(model, in_batches([texts])).advancing(model.layer(0)))
     (rows,) = part.batches
     return next(x[: rows.tokens] for names, x in rows.inputs.items() if projection in names)
 

@@ -21,6 +21,7 @@ GREEDY, RANDOM = Sampler.of(0, None, 1, 0), Sampler.of(1, None, 1, 0)
 @pytest.fixture(autouse=True)
 def two_batches_in_float32_files(monkeypatch):
     monkeypatch.setattr(mapped, "is_quantizable", lambda *_: False)
+    monkeypatch.setattr(mapped.Int8Bank, "suits", lambda *_: False)
     monkeypatch.setattr(mapped, "marked", lambda weights: weights)
     monkeypatch.setattr(sampling, "MOST_ROWS", 2)
     monkeypatch.setattr(scratch, "LEAST_MAPPED_BYTES", 1 << 10)
@@ -65,15 +66,14 @@ def test_texts_follow_the_seed_and_copies_of_a_prompt_differ(folder_of, tmp_path
         sample(rewritten(folder, tmp_path, tensors=spoil), 0)
 
 
-def test_mapped_weights_are_ggmls_q8_0(tiny_routed, monkeypatch):
+def test_mapped_tables_are_near_the_floats_and_experts_are_ggmls_q8_0(tiny_routed, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(mapped, "PIECE_WEIGHTS", 160 * 64)
     model = open_streamed(tiny_routed)
     outer, layers = mapped.mapped_weights(model)
-    for stack, prefix, name in [
-        (outer, "", "token_embd"),
-        (layers[1], "blk.1.", "ffn_up_exps"),
-    ]:
-        floats = model.tensors[f"{prefix}{name}.weight"].floats()
-        expected = gguf.quantize(floats, gguf.GGMLQuantizationType.Q8_0)
-        np.testing.assert_array_equal(stack.tensor(f"{name}.weight", 0).to_bytes(), expected)
+    table = model.tensors["token_embd.weight"].floats().astype(np.float32)
+    found = outer.bank_of("token_embd").look_up(np.arange(len(table)))
+    assert np.linalg.norm(found - table) < 0.01 * np.linalg.norm(table)
+    floats = model.tensors["blk.1.ffn_up_exps.weight"].floats()
+    expected = gguf.quantize(floats, gguf.GGMLQuantizationType.Q8_0)
+    np.testing.assert_array_equal(layers[1].tensor("ffn_up_exps.weight", 0).to_bytes(), expected)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import q7x2
-from q7x2.calibration.sinks import sink_inputs
+from q7x2.calibration.sinks import weak_sinks
 from q7x2.cli import main
 from q7x2.inference.load import open_streamed
 from tests.support.conversion import formats_of, random_imatrix, tensors_of
@@ -60,4 +60,4 @@ def test_the_weakest_sinks_lose_far_less_and_later_layers_do_not_change(
 
 
 def test_a_model_that_makes_no_sinks_is_left_alone(plain):
-    assert sink_inputs(open_streamed(plain)) == {}
+    assert weak_sinks(open_streamed(plain)).tolist() == [0]

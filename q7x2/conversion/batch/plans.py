@@ -12,7 +12,7 @@ from q7x2.conversion.batch import ledger
 from q7x2.conversion.batch.inputs import JobInputs, gather
 from q7x2.conversion.batch.jobs import ImatrixJob, Job
 from q7x2.conversion.batch.kept import kept_folder
-from q7x2.conversion.calibrate import variant
+from q7x2.conversion.calibrate import survey_folder
 from q7x2.conversion.convert import forecast
 from q7x2.conversion.estimate import kept_bytes, survey_bytes
 from q7x2.conversion.inputs import Inputs, read_inputs
@@ -74,7 +74,7 @@ def plan_job(job: Job, *, overwrite: bool, is_dry_run: bool, mesh: Mesh | None =
         seconds = sum(stages.get(label, 0) for label in SHARED)
         shared = None
         if folder := kept_folder(job):
-            own = folder / variant(foreseen.options.rebalance)
+            own = survey_folder(folder, foreseen.options)
             shared = Shared(own, survey_bytes(foreseen), kept_bytes(foreseen, folder), seconds)
         return JobPlan(
             job, action, record, replace(result, seconds=sum(stages.values())), None, shared
