@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import q7x2
 from q7x2.cli import common
 from q7x2.errors import ArgumentError
-from q7x2.io.display import Row, Table
+from q7x2.io.display import Row, Table, counted
 
 if TYPE_CHECKING:
     from q7x2.source import Source
@@ -66,7 +66,8 @@ def run(options: argparse.Namespace) -> None:
         common.show_json(plain if len(plain) > 1 else plain[0])
         return
     first = results[0]
-    common.show(f"{first.tokens:,} tokens scored in {first.chunks:,} chunks of {options.ctx}")
+    tokens, chunks = counted(first.tokens, "token"), counted(first.chunks, "chunk")
+    common.show(f"{tokens} scored in {chunks} of {options.ctx}")
     if len(reports) == 1:
         common.show(str(_figures_of_one(reports[0])))
         return

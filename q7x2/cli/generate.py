@@ -142,7 +142,9 @@ def _in_bulk(options: argparse.Namespace) -> int:
 def _settings(source: Any, options: argparse.Namespace) -> Any:
     """A schema is compiled here, so that a wrong one fails before the model is loaded."""
     from q7x2.inference.completion import Settings
+    from q7x2.models.checks import check_predicts_text
 
+    check_predicts_text(source.spec)
     settings = Settings(**sampling_settings(source, options), tokenizer=source.tokenizer)
     if options.schema is not None:
         from q7x2.inference.grammar import Grammar

@@ -11,6 +11,7 @@ from q7x2.errors import ArgumentError, CapacityError
 from q7x2.models.cache import Cache
 from q7x2.models.layers.inputs import Overrides
 from q7x2.models.model import Layer, Model, mesh_of
+from q7x2.models.spec import ModelSpec
 from q7x2.quants.array import checked_ids, is_traced
 
 AXES = 3  # of a decoder's positions, where they have several: time, row and column
@@ -23,11 +24,15 @@ def check_model(model: Any) -> None:
 
 def check_decoder(model: Any) -> None:
     check_model(model)
-    is_encoder = not all(mixer.causal for mixer in model.spec.attentions)
-    if is_encoder or (model.spec.pooling and model.spec.pooling.labels):
+    check_predicts_text(model.spec)
+
+
+def check_predicts_text(spec: ModelSpec) -> None:
+    is_encoder = not all(mixer.causal for mixer in spec.attentions)
+    if is_encoder or (spec.pooling and spec.pooling.labels):
         kind = "an encoder" if is_encoder else "a reranker"
         raise ArgumentError(
-            f"This {model.spec.architecture} model is {kind}, which does not predict or write "
+            f"This {spec.architecture} model is {kind}, which does not predict or write "
             "text. Use embed or rerank."
         )
 

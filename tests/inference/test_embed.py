@@ -237,6 +237,13 @@ def test_wrong_uses_are_named(embedder, reranker):
             call()
 
 
+def test_generate_refuses_an_encoder_before_it_loads_or_says_more(embedder, monkeypatch, capsys):
+    monkeypatch.setattr(q7x2, "load", None)
+    assert main(["generate", str(embedder), "-p", "a cat"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "is an encoder" in line
+
+
 def test_the_report_gives_the_layout_and_what_is_missing(reranker, tmp_path):
     lost = "bert.pooler.dense.weight"
     folder = rewritten(

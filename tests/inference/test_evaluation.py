@@ -104,7 +104,9 @@ def test_the_command(noisy, tiny_llama, tmp_path, capsys):
     assert main([*arguments, "--reference", str(tiny_llama), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == pytest.approx(expected, rel=1e-4)
     assert main([*arguments, "--reference", str(tiny_llama)]) == 0
-    assert f"{expected['top_agreement']:.2%} +/- " in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert f"{expected['top_agreement']:.2%} +/- " in shown
+    assert f"scored in 1 chunk of {CTX}" in shown
 
     swapped = shutil.copytree(tiny_llama, tmp_path / "swapped")
     spec = json.loads((swapped / "tokenizer.json").read_text())
