@@ -13,6 +13,7 @@ from q7x2.calibration.text import as_whole_texts, text_chunks
 from q7x2.errors import OutputError, warn
 from q7x2.inference.load import open_streamed
 from q7x2.io.atomic import check_target
+from q7x2.io.display import counted
 from q7x2.io.gguf.rotations import check_unrotated
 from q7x2.io.paths import StrPath
 from q7x2.io.resume import CannotResumeError, SavedSteps, digest, fingerprint
@@ -135,5 +136,5 @@ def _continuing(
             raise
         warn(_ANEW.format(place))
         return begin()
-    warn(f"Resuming from {place}, after {totals.chunk_count} chunks.")
+    warn(f"Resuming from {place}, after {counted(totals.chunk_count, 'chunk')}.")
     return collector

@@ -155,7 +155,7 @@ def _accelerator_bytes() -> float:
 
 
 class _Writer(Engine):
-    """A model's weights in Q8_0, and the `LayerCaches` of a batch of texts.
+    """A model's `mapped_weights`, and the `LayerCaches` of a batch of texts.
 
     Each pass over the weights is slow, so it has no prefill steps: prompts go a token at a time,
     beside the replies. `tokens` counts those of the last step.

@@ -7,6 +7,7 @@ import q7x2
 from q7x2.cli import common
 from q7x2.errors import warn
 from q7x2.io.atomic import check_target
+from q7x2.io.display import counted
 
 EXAMPLE = """q7x2 imatrix HuggingFaceTB/SmolLM2-135M-Instruct -f wiki.train.txt -o imatrix.gguf
   q7x2 imatrix mmproj-F16.gguf --image cat.jpg --image receipt.png -o tower.imatrix.gguf
@@ -75,8 +76,9 @@ def run(options: argparse.Namespace) -> None:
             imatrix.save(options.output, overwrite=options.overwrite)
     report = report_of_imatrix(imatrix, options.output or options.source, check=False)
     if writes:
+        chunks = counted(imatrix.chunk_count, "chunk")
         common.note(
-            f"Wrote {options.output}: {len(imatrix)} tensors, {imatrix.chunk_count} chunks of "
+            f"Wrote {options.output}: {len(imatrix)} tensors, {chunks} of "
             f"{imatrix.chunk_size} tokens from {', '.join(imatrix.datasets) or 'unnamed text'}"
         )
         if report.coverage:

@@ -130,7 +130,7 @@ def make_plan(inputs: Inputs, calibration: Calibration | None, *, read: bool = T
     if changes := Counter((wanted, formats[name]) for name, wanted in fallbacks.items()):
         listed = ", ".join(f"{n} from {old} to {new}" for (old, new), n in changes.most_common())
         notes.append(
-            f"{changes.total()} tensors fall back, as their rows are no multiple of the block: "
+            "Tensors whose rows are no multiple of the block fall back: "
             f"{listed}. The model takes {summarize(plan.shards(), {}).bits_per_weight:.2f} "
             "bits per weight."
         )

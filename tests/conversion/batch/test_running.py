@@ -167,7 +167,7 @@ def test_a_strangers_file_is_not_taken_for_the_manifest(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [(CORPUS, "after 1 chunks"), (CORPUS[5:], "anew")], ids=[0, 1]
+    ("text", "said"), [(CORPUS, "after 1 chunk"), (CORPUS[5:], "anew")], ids=[0, 1]
 )
 def test_a_stopped_imatrix_continues_on_the_same_text(
     text, said, run, folder, tmp_path, monkeypatch
