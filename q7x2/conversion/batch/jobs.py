@@ -243,8 +243,10 @@ def _convert_options(
         options["text_only"] = True
     if texts and quant not in _UNQUANTIZED:
         options["calibrate"] = [t if t == SELF else str(_path(t, folder)) for t in texts]
-        if "chunks" in settings:
-            options["chunks"] = settings["chunks"]
+    # A size implies calibration, unless there is an imatrix, whose text `chunks` then counts.
+    is_implied = "size" in options and not (settings.get("imatrix") or settings.get("text"))
+    if "chunks" in settings and ("calibrate" in options or is_implied):
+        options["chunks"] = settings["chunks"]
     return options
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import q7x2
 from q7x2.conversion.batch.jobs import ImatrixJob, Job, read_jobs
+from q7x2.conversion.batch.kept import kept_folder
 from q7x2.errors import SourceError
 from q7x2.io.hub import HubId
 
@@ -65,6 +66,15 @@ def test_sizes_and_calibration_replace_the_imatrix(read, tmp_path):
         {"size": "4.5bpw", "calibrate": ["self"], "chunks": 8},
         {"calibrate": [str(tmp_path / "mine.txt")], "chunks": 8},
     ]
+
+
+def test_chunks_count_the_calibration_that_a_size_implies(read):
+    jobs = MODEL + "chunks = 8\nquants = [{ size = '9MB' }, { size = '8MB', calibrate = 'self' }]\n"
+    implied, stated = read(jobs)
+    assert implied.options == {"size": "9MB", "chunks": 8}
+    assert kept_folder(implied) == kept_folder(stated)
+    for imatrix in ("text = 'notes.txt'", "imatrix = 'given.gguf'"):
+        assert read(jobs + imatrix)[0].options == {"size": "9MB"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
