@@ -80,7 +80,7 @@ def text_chunks(
 
 
 def spread_chunks(tokenizer: Tokenizer, paths: Sequence[Path], ctx: int, wanted: int) -> np.ndarray:
-    """At most `wanted` chunks `[n, ctx]`, from the start of the files' text to its end.
+    """From 0 to `wanted` chunks `[n, ctx]`, from the start of the files' text to its end.
 
     Of a large text, only passages or records at even distances are tokenized.
     """
@@ -94,7 +94,9 @@ def spread_chunks(tokenizer: Tokenizer, paths: Sequence[Path], ctx: int, wanted:
         runs = (run for path in paths for run in _file_ids(tokenizer, path, False, max(stride, 1)))
         ids = array("i", chain.from_iterable(runs))
         if stride <= 1 or len(ids) >= wanted * ctx:
-            return evenly_spaced(_cut(tokenizer, ids, ctx, paths), wanted)
+            is_short = len(ids) < ctx
+            chunks = np.zeros((0, ctx), np.int32) if is_short else _cut(tokenizer, ids, ctx, paths)
+            return evenly_spaced(chunks, wanted)
         stride //= 4  # the files hold much besides text, such as records' other fields
 
 

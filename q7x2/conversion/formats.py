@@ -189,7 +189,7 @@ def _formats_for_size(
     if budget < least:
         raise ArgumentError(
             f"No file of this model fits {budget} bytes. The smallest possible size is "
-            f"{least} bytes ({least / 1e6:,.1f} MB, {8 * least / weights:.2f} bits per weight)."
+            f"{least} bytes ({least / 1e6:,.1f} MB, {8 * least / weights:.2f}bpw)."
         )
 
     costs = calibration.costs(allowed) if calibration else _guessed_costs(tensors, allowed)

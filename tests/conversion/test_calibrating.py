@@ -97,6 +97,13 @@ q7x2.convert(sys.argv[1], sys.argv[2], size=int(sys.argv[3]), chunks=16)
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("text", ["a", "a b c " * 20], ids=["a", "b"])
+def test_a_short_text_is_refused_with_advice_that_convert_can_follow(folder, tmp_path, text):
+    (path := tmp_path / "short.txt").write_text(text)
+    with pytest.raises(q7x2.Error, match="Give more text, or 'self'"):
+        q7x2.convert(folder, tmp_path / "out.gguf", quant="Q4_0", calibrate=path)
+
+
 def test_an_impossible_size_names_the_smallest_which_is_met_exactly(folder, tmp_path):
     with pytest.raises(q7x2.Error, match="smallest possible size") as refusal:
         q7x2.convert(folder, tmp_path / "out.gguf", size="2bpw")
