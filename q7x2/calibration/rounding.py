@@ -13,16 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from q7x2.calibration.correction import correct, corrected_matrices
 from q7x2.calibration.hessians import SHRINKAGE, Hessians
 from q7x2.calibration.parallel import side_by_side
 from q7x2.calibration.scales import Gains
 from q7x2.calibration.sinks import SinkInputs, guarded
 from q7x2.calibration.survey import Survey
-from q7x2.inference.batches import scratch_array
+from q7x2.inference.batches import Batch, scratch_array
 from q7x2.inference.parts import Names, finish
 from q7x2.inference.streaming import StreamedModel
 from q7x2.io.names import layer_of
 from q7x2.io.progress import progress_bar
+from q7x2.io.resume import fingerprint
 from q7x2.io.tensor import SLAB_WEIGHTS, Tensor, slice_reader
 from q7x2.quants.formats.table import BLOCKS, byte_count
 from q7x2.quants.quantizers import encode
@@ -92,6 +94,7 @@ def round_model(
     survey: Survey,
     gains: Gains,
     sinks: Callable[[], SinkInputs] = dict,
+    batches: Sequence[Batch] = (),
     *,
     progress: bool = False,
 ) -> dict[str, Tensor]:
@@ -101,6 +104,7 @@ def round_model(
         model: In floats, after any rebalancing. `gains` are those of its scales.
         plain: Its tensors as a conversion without calibration would write them.
         sinks: Is called if any matrix is left to round.
+        batches: If given, a file of few bits is corrected toward the float model on them.
 
     Returns:
         The rounded matrices, which lie among the survey's steps. Those that were there already are
@@ -113,13 +117,18 @@ def round_model(
         for name in group
         if plain[name].format in BLOCKS and plain[name].kind != floats[name].kind
     }
+    formats = {name: tensor.format for name, tensor in plain.items()}
+    last = steps.keys() & corrected_matrices(model.spec, formats) if batches else set()
+    steps |= {name: f"{name}, corrected for {fingerprint(formats)}" for name in last}
     left = {name for name, step in steps.items() if not saved.has(step)}
     guards = sinks() if left else {}
+    left, unfinished = left - last, left & last
+    rounded = {name: _like(plain[name], partial(saved.load_array, x)) for name, x in steps.items()}
 
-    def target(name: str) -> Target:
+    def target(name: str, tensor: Tensor | None = None) -> Target:
         rows = survey.gradients(name)
         row_hessian = rows and partial(_row_hessian, rows, gains.of_gradients.get(name))
-        return Target(name, floats[name], plain[name].format, model.scratch, row_hessian)
+        return Target(name, tensor or floats[name], plain[name].format, model.scratch, row_hessian)
 
     def round_group(group: Names) -> list[Target]:
         hessians, targets = survey.inputs(group), [target(x) for x in group if x in left]
@@ -139,6 +148,12 @@ def round_model(
             finish(done)
         return targets
 
+    def round_corrected(name: str, matrix: np.ndarray, hessian: Array) -> Tensor:
+        own = target(name, Tensor.held(matrix, name))
+        _round_sharing([own], 0, lambda: hessian, np.asarray(jnp.diagonal(hessian)))
+        saved.save_array(steps[name], own.blocks)
+        return rounded[name]
+
     sizes = {name: math.prod(floats[name].shape) for name in left}
     with progress_bar(QUANTIZING, sum(sizes.values()), "weights", progress) as bar:
         for groups, values in _runs(filter(left.intersection, survey.groups), floats):
@@ -147,7 +162,10 @@ def round_model(
                     while targets:  # which frees them before the next are made
                         saved.save_array(steps[name := targets[-1].name], targets.pop().blocks)
                         bar.update(sizes[name])
-    return {name: _like(plain[name], partial(saved.load_array, x)) for name, x in steps.items()}
+    if unfinished:
+        done = {name: rounded.get(name, plain[name]) for name in set(model.matrices) - unfinished}
+        correct(model, done, last, batches, guards, round_corrected, progress=progress)
+    return rounded
 
 
 def _runs(

@@ -178,7 +178,7 @@ class _Pass:
         def packed() -> Iterator[tuple[Names, Hessians]]:
             while sums:  # each is freed once it has served
                 keys, total = sums.popitem()
-                yield keys, total.packed(_ridge(INPUT_RIDGE, shapes[keys[0]][-1], total.tokens))
+                yield keys, total.packed(ridge_for(INPUT_RIDGE, shapes[keys[0]][-1], total.tokens))
             if experts:
                 own = {key: shapes[key] for key in experts}
                 yield from _of_experts(own, parts, pooled, self.model.scratch).items()
@@ -205,7 +205,7 @@ class _Pass:
                 self._save_fishers(fishers, tokens)
             for name, total in sums.items():
                 size = row_panels(self.model.tensors[name].shape[0])[0].stop
-                packed = total.packed(_ridge(GRADIENT_RIDGE, size, total.tokens))
+                packed = total.packed(ridge_for(GRADIENT_RIDGE, size, total.tokens))
                 self._save(f"gradients of {self.stored[name]}", packed)
         self._save_fishers(outside, tokens)
 
@@ -266,12 +266,12 @@ def _of_experts(
             total = by_kind.get(is_hidden) or HessianSum(1, columns, INPUT_CAP)
             if pooled is not None and not is_hidden:
                 total.add_prior(pooled, columns)
-            ridge = _ridge(INPUT_RIDGE, columns, total.tokens)
+            ridge = ridge_for(INPUT_RIDGE, columns, total.tokens)
             own = total.packed(max(ridge, LEAST_HIDDEN_RIDGE * is_hidden))
             for whole, (values,) in zip(hessians, own, strict=True):
                 whole[part.expert] = values
     return found
 
 
-def _ridge(multiple: float, columns: int, tokens: int) -> float:
+def ridge_for(multiple: float, columns: int, tokens: int) -> float:
     return max(multiple * columns / max(tokens, 1), LEAST_RIDGE)

@@ -123,7 +123,8 @@ class Calibration(ExitStack):
         }
         sinks = partial(self._sinks, model, survey.steps)
         model = replace(model, tensors={**model.tensors, **{x: plain[x] for x in finished}})
-        rounded = round_model(model, plain, survey, gains, sinks, progress=self._show_bars)
+        batches = self._text.tokens(training).batches
+        rounded = round_model(model, plain, survey, gains, sinks, batches, progress=self._show_bars)
         keys = calibration_keys(self._inputs, training.size) | rebalanced.mark_keys(mark)
         return plain | rounded, keys
 

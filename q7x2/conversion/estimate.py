@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from q7x2.calibration.correction import corrected_matrices
 from q7x2.calibration.hessians import packed_size
 from q7x2.calibration.parallel import HELD_VALUES
 from q7x2.calibration.rebalancing import SLAB_WEIGHTS
@@ -55,6 +56,7 @@ _RUNNING = 150e6  # the programs and activations of the search for attention sin
 _PER_FORMAT = 40e6  # the programs for each format that a size is chosen among
 _PER_TOKEN = 1000  # of the vocabulary: the source's keys, and the tokenizer
 _FACTOR_COPIES = 8  # of a Hessian, while it is factored
+_CORRECTED_COPIES = 4  # of a matrix, while it is corrected
 _PER_WIDTH = 300e3  # for the passes through the model; fitted to peaks, as the programs' sizes are
 
 
@@ -79,12 +81,15 @@ def estimate(inputs: Inputs, plan: Plan) -> Needs:
             )
         return Needs(memory, saved)
     text = SampleText(inputs.source, options)
+    formats = {name: tensor.format for name, tensor in plan.tensors.items()}
     running = calibration_needs(
         _with_draft(inputs),
         text.count,
         own_chunks=text.least_own,
         has_hessians=options.is_calibrated,
         chooses_formats=options.size is not None,
+        is_corrected=options.is_calibrated
+        and bool(corrected_matrices(inputs.source.spec, formats)),
     )
     return Needs(max(memory, running.memory), running.disk + saved)
 
@@ -141,6 +146,7 @@ def calibration_needs(
     own_chunks: int,
     has_hessians: bool = True,
     chooses_formats: bool,
+    is_corrected: bool = False,
 ) -> Needs:
     """The peaks of running the model. The rounded matrices take as much disk again as the output.
 
@@ -148,6 +154,7 @@ def calibration_needs(
         own_chunks: How many of the chunks the model writes.
         has_hessians: It rounds with error feedback.
         chooses_formats: The conversion has a `--size`.
+        is_corrected: It has `corrected_matrices`.
     """
     head = 2 * _FLOAT * min(spec.vocab_size * spec.width, SLAB_WEIGHTS)  # a slab, and its rounding
     memory = max(head + _PER_WIDTH * spec.width, *map(_rounding_bytes, set(spec.layers)))
@@ -157,6 +164,10 @@ def calibration_needs(
     disk = chunks * ((3 if is_routed else 1) * state + per_layer_inputs)
     disk += chunks * 2 * state * spec.layers[-1].is_draft  # its inputs, beside the model's states
     disk += gradient_chunks(chunks) * len(spec.layers) * state  # for the backward pass
+    if is_corrected:  # two models' states, and a matrix's inputs in 16 bits
+        hidden = max(layer.dense.width for layer in spec.layers if layer.dense)
+        disk = max(disk, chunks * 2 * (state + CHUNK_TOKENS * hidden))
+        memory += _CORRECTED_COPIES * _FLOAT * hidden * spec.width
     if has_hessians:  # one layer's are in a temporary file too
         disk += sum(sizes := list(map(_hessian_bytes, spec.layers))) + max(sizes)
     if own_chunks:

@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from q7x2 import xla
+from q7x2.calibration.correction import CORRECTING, corrected_matrices
 from q7x2.calibration.rounding import QUANTIZING
 from q7x2.calibration.sensitivity import FACTORING, TRIAL_MATRICES, TRYING
 from q7x2.calibration.sinks import FINDING, PROBED_TOKENS
@@ -32,6 +33,7 @@ from q7x2.io.sources import is_mmproj
 from q7x2.models.expected import matrices_by_input
 from q7x2.models.spec import ModelSpec
 from q7x2.quants.products.floats import matmul
+from q7x2.quants.products.int8 import int8_product, to_int8
 from q7x2.quants.quantizers.catalog import QUANTIZERS
 from q7x2.quants.quantizers.feedback import PANEL_ROWS, TILE_ROWS
 from q7x2.quants.quantizers.lattice import Lattice
@@ -45,7 +47,7 @@ _READ, _RULE, _SEARCH, _LATTICE, _FEEDBACK, _SCALES = 500, 1300, 5000, 20_000, 7
 # For each token and each channel of the stream: what a layer does besides its products.
 _FORWARD, _BACKWARD = 14_000, 43_000
 _ROUTED = 2.0  # experts take this many times as long as one matrix, as their tokens are gathered
-_DECODING = 3.0  # a sampled token, over one in a chunk
+_DECODING = 2.0  # a sampled token, over one in a chunk
 _PER_LOGIT = 5000  # to draw a target, and to differentiate the softmax
 _TRIAL = 1.2e9  # one format on one tensor
 _COMPILING = 2.5  # seconds for one program
@@ -54,19 +56,21 @@ _STEP, _HOST_RATE = 30e-6, 2e11
 
 
 class Work(NamedTuple):
-    """Operations in float32, at the fast precision and on the host, and seconds of waiting."""
+    """Operations in float32, at two lower precisions and on the host, and seconds of waiting."""
 
     exact: float = 0.0
     fast: float = 0.0
     host: float = 0.0
     waiting: float = 0.0
+    rough: float = 0.0
 
     def seconds(self, devices: int) -> float:
         exact, fast = _rate("float32"), _rate(product_dtype("float32", "fast"))
         computing = self.exact / exact + self.fast / fast
         if jax.default_backend() == "cpu":  # whose devices share the same cores
+            computing += self.rough / (_rate("int8") if devices == 1 else fast)
             return self.waiting + computing + self.host / exact
-        return self.waiting + computing / devices + self.host / _HOST_RATE
+        return self.waiting + (computing + self.rough / fast) / devices + self.host / _HOST_RATE
 
 
 class _Input(NamedTuple):
@@ -102,6 +106,8 @@ def _stages(inputs: Inputs, planned: Conversion) -> Iterator[tuple[str, Work]]:
     with_feedback = {name for each in groups for name in each.names if options.is_calibrated}
     if with_feedback:
         yield QUANTIZING, _rounding(groups, formats, is_guess=options.size is not None)
+        if corrected := corrected_matrices(source.spec, formats):
+            yield CORRECTING, _correcting(source.spec, groups, corrected, text.count * text.ctx)
     sources, is_informed = inputs.contents.tensors, inputs.imatrix is not None
     plain: Counter[str] = Counter()
     for name, format in formats.items():
@@ -124,16 +130,24 @@ def _measuring(
 ) -> Iterator[tuple[str, Work]]:
     options, spec = inputs.options, inputs.source.spec
     forward, head = _forward(spec, groups), 2 * spec.vocab_size * spec.width
+    dense = sum(2 * each.rows * each.columns for each in groups if each.matrices == 1)
     if own := text.least_own * text.ctx:
         yield "Loading", Work(_RULE * weights, 0, 3 * _READ * weights, _COMPILING)
-        yield "Sampling", Work(0, _DECODING * own * (forward + head), 0, 3 * _COMPILING)
+        others = _DECODING * own * (forward - dense)
+        yield "Sampling", Work(0, others, 0, 3 * _COMPILING, _DECODING * own * (dense + head))
     tokens, back = text.count * text.ctx, gradient_chunks(text.count) * text.ctx
     hessians = groups if options.is_calibrated else []
     summing = sum(each.visits * each.columns * (each.columns + 1000) for each in hessians)
     programs = 2 + len({each.columns for each in hessians})
     yield (
         FORWARD,
-        Work(tokens * summing, tokens * forward, 2 * _READ * weights, programs * _COMPILING),
+        Work(
+            0,
+            tokens * (forward - dense),
+            2 * _READ * weights,
+            programs * _COMPILING,
+            tokens * (summing + dense),
+        ),
     )
 
     products = sum(2 * each.visits * each.rows * each.columns for each in groups)
@@ -168,6 +182,17 @@ def _rounding(groups: list[_Input], formats: Mapping[str, str], is_guess: bool) 
     stepping = 0 if jax.default_backend() == "cpu" else _STEP * steps
     weights = sum(each.matrices * each.rows * each.columns for each in groups)
     return Work(operations, 0, 4 * _READ * weights, _COMPILING * (count + 2) + stepping)
+
+
+def _correcting(spec: ModelSpec, groups: list[_Input], names: list[str], tokens: int) -> Work:
+    """Besides the rounding. Two models pass through the layers that have those matrices."""
+    share, own = len(names) / len(spec.layers), [x for x in groups if x.names[0] in names]
+    weights = share * sum(each.rows * each.columns for each in groups)
+    others = 2 * tokens * share * _forward(spec, groups) - 4 * tokens * weights
+    summing = sum((x.rows + x.columns) * (x.rows + x.columns + 3000) for x in own)
+    solving = sum(_factoring(x.columns) + 4 * x.rows * x.columns**2 for x in own)
+    rough = tokens * (5 * weights + summing)
+    return Work(solving, others, 8 * _READ * weights, 6 * _COMPILING, rough)
 
 
 def _inputs(spec: ModelSpec) -> Iterator[_Input]:
@@ -206,10 +231,12 @@ def _plain_cost(format: str, is_informed: bool) -> float:
 def _rate(dtype: str) -> float:
     """Operations a second in products on the default device, with all its cores."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
-    multiply, x = xla.repeatable_jit()(matmul), jnp.ones((size, size), dtype)
-    multiply(x, x).block_until_ready()
+    x = jnp.ones((size, size), "float32" if dtype == "int8" else dtype)
+    product, matrix = (int8_product, to_int8(x)) if dtype == "int8" else (matmul, x)
+    multiply = partial(xla.repeatable_jit()(product), x, matrix)
+    multiply().block_until_ready()
     start, count = time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < 0.3:
-        multiply(x, x).block_until_ready()
+        multiply().block_until_ready()
         count += 1
     return 2 * size**3 * count / seconds

@@ -232,7 +232,7 @@ class StreamedModel(LayerwiseModel):
             arrays = dict(self.outer.arrays)
             if "output.bias" in arrays:
                 arrays["output.bias"] = jax.device_put(np.asarray(arrays["output.bias"])[:, tile])
-            yield tile, Stack((self._bank(name, read(tile)),), arrays, ())
+            yield tile, Stack((self.bank(name, read(tile)),), arrays, ())
 
     def new_values(self, batches: Sequence[Batch]) -> TokenValues:
         return TokenValues(batches, self.scratch)
@@ -245,7 +245,7 @@ class StreamedModel(LayerwiseModel):
         banks, arrays = [], {}
         for name, tensor in tensors.items():
             if expected[name].is_matrix:
-                banks.append(self._bank(name.removesuffix(".weight"), tensor.floats()))
+                banks.append(self.bank(name.removesuffix(".weight"), tensor.floats()))
             else:
                 arrays[name] = placed(tensor.floats().astype(np.float32)[None], self.mesh)
         return Stack(tuple(banks), arrays, ())
@@ -256,12 +256,12 @@ class StreamedModel(LayerwiseModel):
         for stored, read in readers.items():
             name, values = stored.replace("gate_up", "up"), read(number)
             if name.endswith(".weight"):
-                banks.append(self._bank(name.removesuffix(".weight"), values))
+                banks.append(self.bank(name.removesuffix(".weight"), values))
             else:  # a bias, or a multiplier
                 arrays[name] = placed(np.asarray(values, np.float32).reshape(1, -1), self.mesh)
         return Stack(tuple(banks), arrays, ())
 
-    def _bank(self, name: str, matrix: np.ndarray) -> Bank:
+    def bank(self, name: str, matrix: np.ndarray) -> Bank:
         """A matrix `[..., N, K]` on the device, in the type that it is multiplied in."""
         dtype = product_dtype(self.dtype, self.precision)
         if self.mesh is None:

@@ -10,6 +10,7 @@ hands both to LAPACK, whose rounding depends on the BLAS library and on its numb
 Error feedback turns a difference in the last bit into other codes, and so another file.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -130,6 +131,30 @@ def lower_inverse(lower: Array) -> Array:
     top, bottom = lower_inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
     corner = -matmul(bottom, matmul(lower[..., half:, :half], top))
     return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])
+
+
+@xla.repeatable_jit()
+def solved(hessian: Array, right: Array, shrinkage: Array) -> Array:
+    """`inv(H) @ right`, where `H` is the shrunk Hessian. A channel without power gets zeros."""
+    power, places = jnp.diagonal(hessian), lax.optimization_barrier(jnp.arange(len(hessian)))
+    inverse = jnp.where(power > 0, lax.rsqrt(power), 0)[:, None]
+    others = hessian * inverse * inverse.T * (1 - shrinkage)
+    lower = cholesky(jnp.where(places[:, None] == places[None], 1, others))
+    half = _substituted(lower, right * inverse)
+    return _substituted(lower.T[::-1, ::-1], half[::-1])[::-1] * inverse
+
+
+def _substituted(lower: Array, right: Array) -> Array:
+    """`inv(lower) @ right`, a run of rows at a time."""
+    size = math.gcd(len(lower), 8 * PANEL)
+    inverses = lower_inverse(_diagonal_blocks(lower, size))
+
+    def add_run(number: Array, found: Array) -> Array:
+        rows, own = (lax.dynamic_slice_in_dim(x, number * size, size) for x in (lower, right))
+        run = matmul(inverses[number], own - matmul(rows, found))
+        return lax.dynamic_update_slice_in_dim(found, run, number * size, axis=0)
+
+    return lax.fori_loop(0, len(inverses), add_run, jnp.zeros_like(right))
 
 
 def _in_strips(matrix: Array) -> Array:
