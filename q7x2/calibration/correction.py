@@ -28,7 +28,7 @@ from q7x2.io.tensor import Tensor
 from q7x2.models.expected import device_tensors
 from q7x2.models.spec import LayerSpec, ModelSpec
 from q7x2.models.weights.banks import Bank
-from q7x2.quants.formats.table import BLOCKS
+from q7x2.quants.formats.table import BLOCKS, byte_count
 from q7x2.quants.quantizers.hessian import PANEL, solved
 
 CORRECTING = "Correcting"  # the progress bar's label
@@ -43,18 +43,24 @@ Round = Callable[[str, np.ndarray, Array], Tensor]
 
 def corrected_matrices(spec: ModelSpec, formats: Mapping[str, str]) -> list[str]:
     """Those that are corrected in a file whose tensors have these `formats`."""
-    sizes = {
-        name: math.prod(tensor.shape)
+    shapes = {
+        name: tensor.shape
         for name, tensor in device_tensors(spec).items()
-        if name.startswith("blk.") and formats.get(name) in BLOCKS
+        if tensor.is_matrix and layer_of(name) is not None and name in formats
     }
-    blocks = {name: BLOCKS[formats[name]] for name in sizes}
-    bits = sum(8 * size * blocks[name][1] / blocks[name][0] for name, size in sizes.items())
-    if bits >= MOST_BITS * sum(sizes.values()) or any(layer.routed for layer in spec.layers):
+    bits = 8 * sum(byte_count(name, formats[name], shape) for name, shape in shapes.items())
+    is_routed = any(layer.routed for layer in spec.layers)
+    if is_routed or bits >= MOST_BITS * sum(map(math.prod, shapes.values())):
         return []
     first = spec.layers[: math.ceil(DEPTH * len(spec.layers))]
     names = (_name(number) for number, layer in enumerate(first) if _adds_last(layer))
-    return [x for x in names if x in sizes and x.replace(".weight", ".scale") not in formats]
+    packed = (name for name in names if formats.get(name) in BLOCKS)
+    return [name for name in packed if name.replace(".weight", ".scale") not in formats]
+
+
+def layers_run(names: Collection[str]) -> int:
+    """How many layers both models must pass, to correct these matrices."""
+    return 1 + max(layer_of(name) or 0 for name in names)
 
 
 def _adds_last(layer: LayerSpec) -> bool:
@@ -84,7 +90,7 @@ def correct(
     others = {name: tensor for name, tensor in rounded.items() if name not in names}
     drifting = replace(model, tensors={**model.tensors, **others})
     exact, own = Runner(model, batches), Runner(drifting, batches)
-    count = 1 + max(layer_of(name) or 0 for name in names)
+    count = layers_run(names)
     with progress_bar(CORRECTING, count, "layers", progress) as bar:
         for weights in islice(drifting.layers(), count):
             exact.advance(model.layer(weights.number))

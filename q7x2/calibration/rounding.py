@@ -115,7 +115,7 @@ def round_model(
         name: f"{name} in {plain[name].format}"
         for group in survey.groups
         for name in group
-        if plain[name].format in BLOCKS and plain[name].kind != floats[name].kind
+        if plain[name].format in BLOCKS and plain[name].format != floats[name].format
     }
     formats = {name: tensor.format for name, tensor in plain.items()}
     last = steps.keys() & corrected_matrices(model.spec, formats) if batches else set()
@@ -163,7 +163,10 @@ def round_model(
                         saved.save_array(steps[name := targets[-1].name], targets.pop().blocks)
                         bar.update(sizes[name])
     if unfinished:
-        done = {name: rounded.get(name, plain[name]) for name in set(model.matrices) - unfinished}
+        # In `plain`, a gain has moved to a tensor that the model does not have.
+        others = (name for name in model.matrices if not floats[name].has_gain)
+        done = {name: plain[name].reshaped(floats[name].shape) for name in others} | rounded
+        done = {name: tensor for name, tensor in done.items() if name not in unfinished}
         correct(model, done, last, batches, guards, round_corrected, progress=progress)
     return rounded
 
@@ -217,7 +220,7 @@ def with_guarded_sinks(
     return {
         name: _like(plain[name], partial(blocks_of, name))
         for name in sinks.keys() & importance.keys()
-        if uses_importance(plain[name].format) and plain[name].kind != model.tensors[name].kind
+        if uses_importance(plain[name].format) and plain[name].format != model.tensors[name].format
     }
 
 

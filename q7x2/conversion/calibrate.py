@@ -22,6 +22,7 @@ from q7x2.calibration.sinks import SinkInputs, sink_inputs, weak_sinks
 from q7x2.calibration.survey import Survey, Tokens, take_survey
 from q7x2.conversion.inputs import Inputs
 from q7x2.conversion.options import Options
+from q7x2.conversion.repack import with_gains_folded
 from q7x2.conversion.sample import SampleText
 from q7x2.errors import ArgumentError, Error, warn
 from q7x2.inference.drafts import with_draft
@@ -116,29 +117,31 @@ class Calibration(ExitStack):
             return self._round_tower(plain)
         with self._exclusively():
             survey, (model, gains, mark), training = self._survey, self._rebalanced, self._chunks[0]
-        plain = dict(plain) | {
+        changed = {
             name: tensor.encoded(plain[name].format, name)
             for name, tensor in model.tensors.items()
             if tensor is not self._model.tensors[name]
         }
+        plain = with_gains_folded(plain, changed, model.tensors)
         sinks = partial(self._sinks, model, survey.steps)
         model = replace(model, tensors={**model.tensors, **{x: plain[x] for x in finished}})
         batches = self._text.tokens(training).batches
         rounded = round_model(model, plain, survey, gains, sinks, batches, progress=self._show_bars)
         keys = calibration_keys(self._inputs, training.size) | rebalanced.mark_keys(mark)
-        return plain | rounded, keys
+        return with_gains_folded(plain, rounded, model.tensors), keys
 
     def guard_sinks(
         self, plain: Mapping[str, Tensor], importance: Mapping[str, np.ndarray]
     ) -> dict[str, Tensor]:
-        """With only an imatrix, the tensors that must be rounded so as to keep attention sinks."""
+        """With only an imatrix, all the tensors, some rounded so as to keep attention sinks."""
         if not may_lose_sinks(self._source):
-            return {}
+            return dict(plain)
         spec, tensors = self._source.model
         model = StreamedModel(
             spec, "float32", tensors, "fast", expand_home(self._options.output).parent
         )
-        return with_guarded_sinks(model, plain, importance, self._sinks(model))
+        guarded = with_guarded_sinks(model, plain, importance, self._sinks(model))
+        return with_gains_folded(plain, guarded, tensors)
 
     def _sinks(self, model: StreamedModel, steps: Steps | None = None) -> SinkInputs:
         if not may_lose_sinks(self._source):

@@ -182,7 +182,7 @@ def _convert(
         tensors, keys = calibration.round_with_feedback(plan.tensors, plan.on_grid)
         plan = replace(plan, metadata=plan.metadata | keys, tensors=tensors)
     elif plan.importance:
-        tensors = plan.tensors | calibration.guard_sinks(plan.tensors, plan.importance)
+        tensors = calibration.guard_sinks(plan.tensors, plan.importance)
         plan = replace(plan, tensors=tensors)
     tower_files, tower_tensors = plan_mmproj(inputs, plan)  # it inherits some of those keys
     shards, tensors = plan.shards() + tower_files, plan.tensors | tower_tensors

@@ -47,6 +47,22 @@ def gguf_equivalents(
     return result
 
 
+def with_gains_folded(
+    repacked: Mapping[str, Tensor], rounded: Mapping[str, Tensor], model: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The `repacked` tensors, with the `rounded` ones in place of theirs.
+
+    Those come from the `model`'s floats, which include NVFP4's multiplier. So its `.scale` goes.
+    """
+    result = {**repacked, **rounded}
+    for scale in {_scale_name(name) for name in rounded if name.endswith(".weight")}:
+        if scale not in model:
+            result.pop(scale, None)
+        elif scale not in rounded:
+            result[scale] = model[scale].encoded(repacked[scale].format, scale)
+    return result
+
+
 def other_changes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> Iterator[str]:
     """What a conversion of quantized safetensors does besides repacking."""
     packed = [name for name, tensor in tensors.items() if tensor.is_quantized]

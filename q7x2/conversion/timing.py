@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from q7x2 import xla
-from q7x2.calibration.correction import CORRECTING, corrected_matrices
+from q7x2.calibration.correction import CORRECTING, corrected_matrices, layers_run
 from q7x2.calibration.rounding import QUANTIZING
 from q7x2.calibration.sensitivity import FACTORING, TRIAL_MATRICES, TRYING
 from q7x2.calibration.sinks import FINDING, PROBED_TOKENS
@@ -186,7 +186,8 @@ def _rounding(groups: list[_Input], formats: Mapping[str, str], is_guess: bool) 
 
 def _correcting(spec: ModelSpec, groups: list[_Input], names: list[str], tokens: int) -> Work:
     """Besides the rounding. Two models pass through the layers that have those matrices."""
-    share, own = len(names) / len(spec.layers), [x for x in groups if x.names[0] in names]
+    share = layers_run(names) / len(spec.layers)
+    own = [each for each in groups if each.names[0] in names]
     weights = share * sum(each.rows * each.columns for each in groups)
     others = 2 * tokens * share * _forward(spec, groups) - 4 * tokens * weights
     summing = sum((x.rows + x.columns) * (x.rows + x.columns + 3000) for x in own)

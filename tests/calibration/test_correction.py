@@ -6,6 +6,7 @@ from q7x2.calibration import correction
 from q7x2.inference.batches import in_batches
 from q7x2.inference.load import open_streamed
 from q7x2.io.tensor import Tensor
+from q7x2.models.expected import device_tensors
 from q7x2.quants.quantizers.hessian import solved
 from tests.support.calibration import write_prose
 from tests.support.numeric import random_tokens, relative_error
@@ -37,6 +38,24 @@ def test_a_drift_that_the_inputs_predict_is_cancelled_by_the_share(tmp_path, res
     assert relative_error(found[down].floats(), expected) < 0.1  # the ridge holds some of it back
 
 
+@pytest.mark.parametrize(
+    ("format", "changes", "layers"),
+    [
+        ("Q3_K", {}, [0, 1]),
+        ("IQ4_XS", {}, []),
+        ("F16", {}, []),
+        ("Q3_K", {"post_norms": True}, []),
+        ("Q3_K", {"routed": q7x2.Routed(4, 2, 256), "dense": None}, []),
+    ],
+)
+def test_only_the_first_plain_layers_of_a_small_file_are_corrected(format, changes, layers):
+    layer = q7x2.LayerSpec(256, q7x2.Attention(2, 2, 128), **{"dense": q7x2.Dense(256)} | changes)
+    spec = q7x2.ModelSpec("llama", 320, 512, (layer,) * 8)
+    formats = {name: format for name, each in device_tensors(spec).items() if each.is_matrix}
+    expected = [f"blk.{number}.ffn_down.weight" for number in layers]
+    assert correction.corrected_matrices(spec, formats) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fall back")
 def test_a_corrected_file_resumes_to_the_same_bytes(tmp_path, monkeypatch):
@@ -53,6 +72,7 @@ def test_a_corrected_file_resumes_to_the_same_bytes(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return solved(*arguments)
 
+    monkeypatch.setattr(correction, "DEPTH", 1)
     monkeypatch.setattr(correction, "solved", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         converted("resumed.gguf")

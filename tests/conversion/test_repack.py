@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 import q7x2
 from tests.support import packed
+from tests.support.calibration import write_prose
 from tests.support.families import rewritten, write_case
 from tests.support.ggml import llama_cpp_logits
 from tests.support.numeric import random_tokens, relative_error
@@ -84,6 +85,24 @@ def test_converting_is_a_lossless_repack(source, scheme, recipe, format, also, r
     assert relative_error(q7x2.forward(q7x2.load(path), TOKENS), expected) < 1e-5
     # llama.cpp rounds the inputs of quantized products to 8 bits.
     assert relative_error(llama_cpp_logits(path, TOKENS), expected) < 5e-2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:q7x2")
+@pytest.mark.parametrize(
+    ("recipe", "flags", "most"),
+    [("NVFP4", {}, 1e-5), (None, {}, 0.05), (None, {"rebalance": True}, 0.05)],
+)
+def test_calibrating_applies_an_nvfp4_multiplier_once(recipe, flags, most, llama, tmp_path):
+    folder, twin = write_model(llama, tmp_path, packed.MODELOPT_FP4)
+    pins = {"tensor_types": {"token_embd|^output": "F32"}}
+    flags = flags | (pins if recipe else {"size": "1GB", "allow_requantize": True})
+    path, prose = tmp_path / "out.gguf", write_prose(tmp_path)
+    prose.write_text(prose.read_text() * 8)
+    text = {"calibrate": prose, "text_only": True, "chunks": 4}
+    q7x2.convert(folder, path, recipe, **text, **flags)
+    found = q7x2.forward(q7x2.load(path), TOKENS)
+    assert relative_error(found, reference_logits(twin, TOKENS)) < most
 
 
 def test_a_conversion_that_is_no_repack_says_so(llama, tmp_path):
