@@ -21,7 +21,7 @@ from q7x2.calibration.survey import INPUT_CAP, INPUT_RIDGE, ridge_for
 from q7x2.inference.batches import Batch, TokenValues
 from q7x2.inference.parts import Rows, finish
 from q7x2.inference.runner import Runner
-from q7x2.inference.streaming import StreamedModel
+from q7x2.inference.streaming import LayerWeights, StreamedModel
 from q7x2.io.names import in_layer, layer_of
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
@@ -90,27 +90,30 @@ def correct(
     others = {name: tensor for name, tensor in rounded.items() if name not in names}
     drifting = replace(model, tensors={**model.tensors, **others})
     exact, own = Runner(model, batches), Runner(drifting, batches)
-    count = layers_run(names)
-    with progress_bar(CORRECTING, count, "layers", progress) as bar:
+
+    def advance_correcting(weights: LayerWeights, name: str) -> None:
+        inputs, scale = own.new_values(), weights.spec.residual_scale
+        given = _kept(next(own.advancing(weights)).batches, batches, inputs)
+        if (done := rounded.get(name)) is None:
+            hessian, cross = _statistics(given, exact, own)
+            hessian = guarded(hessian, guards.get(name, {}).get(0))
+            matrix = np.asarray(solved(hessian, cross, np.float32(SHRINKAGE))).T * (SHARE / scale)
+            matrix += model.tensors[name].floats()
+            del cross
+            done = round_matrix(name, matrix, hessian)
+        finish(given)
+        change = done.floats() - model.tensors[name].floats().astype(np.float32)
+        bank = model.bank(_LAST, change * np.float32(scale))
+        for number in range(len(batches)):
+            own.states.add(number, _product(bank, inputs[number]))
+
+    with progress_bar(CORRECTING, count := layers_run(names), "layers", progress) as bar:
         for weights in islice(drifting.layers(), count):
             exact.advance(model.layer(weights.number))
-            name, scale = _name(weights.number), weights.spec.residual_scale
-            if name not in names:
+            if (name := _name(weights.number)) in names:
+                advance_correcting(weights, name)
+            else:
                 own.advance(weights)
-                bar.update()
-                continue
-            inputs = own.new_values()
-            given = _kept(next(own.advancing(weights)).batches, batches, inputs)
-            matrix = model.tensors[name].floats().astype(np.float32)
-            if (done := rounded.get(name)) is None:
-                hessian, cross = _statistics(given, exact, own)
-                hessian = guarded(hessian, guards.get(name, {}).get(0))
-                change = np.asarray(solved(hessian, cross, np.float32(SHRINKAGE))).T
-                done = round_matrix(name, matrix + change * (SHARE / scale), hessian)
-            finish(given)
-            bank = model.bank(_LAST, (done.floats() - matrix) * np.float32(scale))
-            for number in range(len(batches)):
-                own.states.add(number, _product(bank, inputs[number]))
             bar.update()
 
 

@@ -56,7 +56,7 @@ _RUNNING = 150e6  # the programs and activations of the search for attention sin
 _PER_FORMAT = 40e6  # the programs for each format that a size is chosen among
 _PER_TOKEN = 1000  # of the vocabulary: the source's keys, and the tokenizer
 _FACTOR_COPIES = 8  # of a Hessian, while it is factored
-_CORRECTED_COPIES = 4  # of a matrix, while it is corrected
+_CORRECTED_COPIES = 12  # of a matrix, while it is corrected; fitted to peaks
 _PER_WIDTH = 300e3  # for the passes through the model; fitted to peaks, as the programs' sizes are
 
 
