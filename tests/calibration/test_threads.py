@@ -16,6 +16,8 @@ import os, sys, q7x2.cli
 source, out, cores = sys.argv[1:]
 os.sched_getaffinity = lambda _: range(int(cores))  # the quantizers' own threads
 own = ["self", "--chunks", "2"]
+import q7x2.calibration.correction
+q7x2.calibration.correction.MOST_BITS = 32  # so that this file is corrected too
 convert = ["convert", source, "--quant", "Q4_0", "--calibrate", *own, "-o", f"{out}/model.gguf"]
 assert not q7x2.cli.main(convert)
 assert not q7x2.cli.main(["imatrix", source, "-f", *own, "-o", f"{out}/imatrix.gguf"])
