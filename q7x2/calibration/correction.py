@@ -22,7 +22,7 @@ from q7x2.inference.batches import Batch, TokenValues
 from q7x2.inference.parts import Rows, finish
 from q7x2.inference.runner import Runner
 from q7x2.inference.streaming import LayerWeights, StreamedModel
-from q7x2.io.names import in_layer, layer_of
+from q7x2.io.names import in_layer, layer_of, scale_name
 from q7x2.io.progress import progress_bar
 from q7x2.io.tensor import Tensor
 from q7x2.models.expected import device_tensors
@@ -55,7 +55,7 @@ def corrected_matrices(spec: ModelSpec, formats: Mapping[str, str]) -> list[str]
     first = spec.layers[: math.ceil(DEPTH * len(spec.layers))]
     names = (_name(number) for number, layer in enumerate(first) if _adds_last(layer))
     packed = (name for name in names if formats.get(name) in BLOCKS)
-    return [name for name in packed if name.replace(".weight", ".scale") not in formats]
+    return [name for name in packed if scale_name(name) not in formats]
 
 
 def layers_run(names: Collection[str]) -> int:

@@ -14,7 +14,7 @@ from q7x2.io.atomic import atomic_folder, atomic_write, check_target
 from q7x2.io.checkpoint import Checkpoint
 from q7x2.io.container import Container, TensorInfo
 from q7x2.io.gguf import rotations
-from q7x2.io.names import GGML
+from q7x2.io.names import GGML, scale_name
 from q7x2.io.paths import StrPath, has_local_path
 from q7x2.io.progress import progress_bar
 from q7x2.io.safetensors import write_safetensors
@@ -92,11 +92,11 @@ def _with_scales_applied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Multiply each NVFP4 or F8_E4M3 matrix by any `.scale` tensor that GGUF keeps beside it."""
     result = dict(tensors)
     for name, tensor in tensors.items():
-        scale_name = name.removesuffix(".weight") + ".scale"
-        scale = tensors.get(scale_name)
+        beside = scale_name(name)
+        scale = tensors.get(beside)
         is_scaled = tensor.format in SCALED_FORMATS and name.endswith(".weight")
         if is_scaled and scale and scale.shape == (tensor.shape[:-2] or (1,)):
-            result[name] = tensor.scaled(result.pop(scale_name))
+            result[name] = tensor.scaled(result.pop(beside))
     return result
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from q7x2.conversion.plan_file import matrices
 from q7x2.errors import Notes, UnsupportedError
+from q7x2.io.names import scale_name
 from q7x2.io.tensor import FLOAT_FORMATS, Tensor, slice_reader
 from q7x2.quants.array import split_gain
 from q7x2.quants.formats.foreign import may_be_q4_0
@@ -41,7 +42,7 @@ def gguf_equivalents(
     result = dict(tensors)
     for name, tensor in tensors.items():
         if tensor.format == "NVFP4" and tensor.has_gain and only in (None, "NVFP4"):
-            result |= _with_scale_beside(name, tensor, tensors.get(_scale_name(name)), read)
+            result |= _with_scale_beside(name, tensor, tensors.get(scale_name(name)), read)
         elif may_be_q4_0(tensor.format) and only in (None, "Q4_0"):
             result |= _as_q4_0(name, tensor, read)
     return result
@@ -55,7 +56,7 @@ def with_gains_folded(
     Those come from the `model`'s floats, which include NVFP4's multiplier. So its `.scale` goes.
     """
     result = {**repacked, **rounded}
-    for scale in {_scale_name(name) for name in rounded if name.endswith(".weight")}:
+    for scale in {scale_name(name) for name in rounded if name.endswith(".weight")}:
         if scale not in model:
             result.pop(scale, None)
         elif scale not in rounded:
@@ -83,7 +84,7 @@ def other_changes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> 
 
 def needs_of_llama_cpp(architecture: str, formats: Mapping[str, str]) -> Iterator[str]:
     """Only recent builds apply some NVFP4 multipliers."""
-    scaled = [n for n, format in formats.items() if format == "NVFP4" and _scale_name(n) in formats]
+    scaled = [n for n, format in formats.items() if format == "NVFP4" and scale_name(n) in formats]
     is_biased = any(name.removesuffix("weight") + "bias" in formats for name in scaled)
     if scaled and (is_biased or architecture not in _SCALED_IN_OLD_BUILDS):
         yield (
@@ -102,10 +103,6 @@ def _as_q4_0(name: str, tensor: Tensor, read: bool) -> dict[str, Tensor]:
     except UnsupportedError:
         return {}
     return {name: Tensor.from_blocks("Q4_0", tensor.shape, tensor.blocks, tensor.sources)}
-
-
-def _scale_name(weight: str) -> str:
-    return weight.removesuffix(".weight") + ".scale"
 
 
 def _with_scale_beside(
@@ -132,7 +129,7 @@ def _with_scale_beside(
     result = {name: Tensor.from_blocks("NVFP4", tensor.shape, read_blocks, tensor.sources)}
     if (scale != 1).any():
         product = scale if own_scale is None else scale * own_scale.floats()
-        result[_scale_name(name)] = Tensor("F32", scale.shape, lambda: product, tensor.sources)
+        result[scale_name(name)] = Tensor("F32", scale.shape, lambda: product, tensor.sources)
     return result
 
 

@@ -41,3 +41,8 @@ def in_draft_layers(names: Collection[str]) -> set[str]:
     """Those of `names` that are in a draft layer, which is known by its tensors under `nextn.`."""
     layers = {layer_of(name) for name in names if ".nextn." in name} - {None}
     return {name for name in names if layer_of(name) in layers}
+
+
+def scale_name(weight: str) -> str:
+    """The name of the tensor that multiplies a matrix's outputs."""
+    return weight.removesuffix(".weight") + ".scale"
