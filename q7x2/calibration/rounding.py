@@ -1,6 +1,7 @@
 """Rounding a model's matrices with error feedback, from the Hessians of a `Survey`.
 
-No matrix waits for another, so they are spread over threads, or over the devices of a mesh.
+No matrix waits for another, so they are spread over threads, or over the devices of a mesh. Only
+those that are corrected go last, and in the order of their layers.
 """
 
 import math

@@ -1,7 +1,7 @@
-"""The one pass of calibration: the float model runs forward and back, and its statistics are saved.
+"""The shared pass of calibration: the float model runs forward and back, and its statistics are saved.
 
 They do not depend on the formats. So rebalancing, the choice of formats and rounding all read them,
-for any number of files, and none of those runs the model.
+for any number of files.
 """
 
 import math

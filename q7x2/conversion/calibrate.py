@@ -82,8 +82,8 @@ class Calibration(ExitStack):
     nothing in a plain conversion. If the block fails, the saved steps stay for a rerun with the
     same tokens and the same content in the model's files.
 
-    No step depends on the file that is being made. Given a folder `kept`, they are saved there,
-    and stay for other conversions.
+    A step's name holds all that it needs of the file that is being made. So given a folder `kept`,
+    the steps are saved there, and stay for other conversions.
     """
 
     def __init__(self, inputs: Inputs, kept: Path | None = None) -> None:
