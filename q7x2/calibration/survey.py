@@ -1,4 +1,4 @@
-"""The shared pass of calibration: the float model runs forward and back, and its statistics are saved.
+"""The shared pass of calibration: the float model runs forward and back, and statistics are saved.
 
 They do not depend on the formats. So rebalancing, the choice of formats and rounding all read them,
 for any number of files.
